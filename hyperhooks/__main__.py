@@ -1,0 +1,5 @@
+import sys
+
+from hyperhooks.cli import main
+
+sys.exit(main())

@@ -1,0 +1,133 @@
+"""What a hook acts through."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+from hyperhooks.events import Hook
+from hyperhooks.findings import Finding
+from hyperhooks.records import Row, Stats
+from hyperhooks.tensors import tensor_stats
+from hyperhooks.tensors.measure import describe, measure
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from hyperhooks.collector import Collector
+    from hyperhooks.store.writer import RawTensor
+
+_PER_SAMPLE_KINDS = frozenset({"input", "output", "grad_output"})
+_new_row = tuple.__new__  # a third of the cost of calling Row, and this runs for every tensor
+
+
+class Context:
+    def __init__(
+        self,
+        collector: Collector,
+        hook: Hook,
+        on_sleep: Callable[[], None],
+        replay: Callable[[Hook | None], AbstractContextManager[None]],
+    ) -> None:
+        self.run = collector.run
+        self.hook = hook
+        self.asleep = False
+        self._collector = collector
+        self._rows = collector.rows
+        self._on_sleep = on_sleep
+        self._replay = replay
+
+    def report(self, finding: Finding, check: str | None = None) -> None:
+        """An alarm fails `check`: by default the one named like its code, else the hook's first.
+
+        It is printed when the update is due, unless its cause has been reported by then.
+        """
+        if check is None and self.hook.checks:
+            check = finding.code if finding.code in self.hook.checks else self.hook.checks[0]
+        self._collector.report(finding, check or finding.code)
+
+    def announce(self) -> None:
+        """Print what has been reported now, not when the update is due: the run may be about to crash."""
+        self._collector.release()
+
+    def passed(self, check: str | None = None) -> None:
+        """The check, or all of the hook's, looked and found nothing. A later finding still fails it."""
+        for name in (check,) if check else self.hook.checks:
+            self._collector.ledger.passed(name)
+
+    def skip(self, reason: str, check: str | None = None) -> None:
+        """The check, or all of the hook's, could not look. It does not undo a pass or a failure."""
+        for name in (check,) if check else self.hook.checks:
+            self._collector.ledger.skip(name, reason)
+
+    def sleep(self) -> None:
+        """Hear nothing more, and cost nothing, until the next `Wake` or `RunEnd`."""
+        self.asleep = True
+        self._on_sleep()
+
+    def measure(self, tensor: Tensor) -> Stats:
+        """Statistics, at once. On an accelerator this waits for the device; `record` does not."""
+        return tensor_stats(tensor)
+
+    def record(
+        self,
+        tensor: Tensor,
+        name: str,
+        kind: str,
+        root: str = "",
+        micro: int = 0,
+        call: int = 0,
+        slot: str = "",
+        parent: str | None = None,
+        *,
+        operator: str | None = None,
+        source: str | None = None,
+        values: str | None = None,
+        read: bool = True,
+    ) -> Row:
+        """Add a row to the statistics table; without `read`, only its name, shape and dtype."""
+        rows = self._rows
+        key = (root, name, kind, micro, call, slot)
+        earlier = rows.held.get(key)
+        if (
+            earlier is not None
+            and earlier.order >= rows.event_order
+            and (earlier.packed is not None or not read)
+        ):
+            row = earlier._replace(source=source or earlier.source, values=values or earlier.values)
+        else:
+            if rows.with_layout is not None and kind in _PER_SAMPLE_KINDS:
+                tensor = rows.with_layout(tensor, key)
+            info, packed = measure(tensor, kind in _PER_SAMPLE_KINDS) if read else (describe(tensor), None)
+            row = _new_row(
+                Row, (self.run.step, *key, rows.order, info, packed, operator, parent, source, values)
+            )
+            rows.order += 1
+        rows.held[key] = row
+        return row
+
+    def series(self, name: str, value: float, step: int | None = None) -> None:
+        """One number for this step."""
+        self._collector.add_series(self.run.step if step is None else step, name, value)
+
+    def note(self, name: str, value: Any) -> None:
+        """Put a JSON document into the record, in place of any earlier one of that name."""
+        self._collector.outlet.set_note(name, value)
+
+    def save(
+        self,
+        name: str,
+        tensors: dict[str, RawTensor],
+        metadata: dict[str, str] | None = None,
+        required: bool = False,
+    ) -> bool:
+        """Write a safetensors file in the background. False if over the disk budget and not `required`."""
+        return self._collector.outlet.add_artifact(name, tensors, metadata or {}, required)
+
+    def replay(self, listener: Hook | None = None) -> AbstractContextManager[None]:
+        """A block in which the user's code can be run again, with grad on, and leave no trace.
+
+        Gradients, buffers and random state are put back afterwards. Only `listener` hears its events.
+        """
+        return self._replay(listener)

@@ -1,0 +1,65 @@
+"""Holds a step's rows, and brings those measured on a device across in one transfer."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from hyperhooks.records import Row
+
+Key = tuple[str, str, str, int, int, str]
+"""Root, name, kind, micro-batch, call and slot: what tells apart the rows of one step."""
+
+_MOST_HELD = 20_000
+_MOST_IN_FLIGHT = 8
+
+
+class Rows:
+    def __init__(self, write: Callable[[list[Row]], None]) -> None:
+        self.held: dict[Key, Row] = {}
+        """Until they are flushed, `packed` may be a tensor on a device."""
+        self.order = 0
+        self.event_order = 0
+        """`order` when the current event began: a row from here on was measured for another hook just now."""
+        self.with_layout: Callable[[Any, Key], Any] | None = None
+        """Turns a plain local shard back into a distributed tensor, so that its row has a layout."""
+        self._write = write
+        self._in_flight: deque[tuple[list[Row], list[int], Any]] = deque()
+
+    def retract(self, first: int, last: int) -> None:
+        """Drop what a call recorded, since it turned out not to be training."""
+        self.held = {
+            key: row for key, row in self.held.items() if row.kind == "param" or not first <= row.order < last
+        }
+
+    def flush_if_full(self) -> None:
+        if len(self.held) > _MOST_HELD:
+            self.flush()
+
+    def flush(self, everything: bool = False, wait: bool = False) -> None:
+        """Pass rows on. Gradients stay unless `everything`, since a later micro-batch replaces them."""
+        if self.held:
+            rows = list(self.held.values())
+            self.held = {} if everything else {key: row for key, row in self.held.items() if key[2] == "grad"}
+            self._send([row for row in rows if row.kind != "grad"] if self.held else rows)
+        while self._in_flight:
+            rows, on_device, fetch = self._in_flight[0]
+            if not (wait or len(self._in_flight) > _MOST_IN_FLIGHT or fetch.ready()):
+                return
+            self._in_flight.popleft()
+            for index, packed in zip(on_device, fetch.result(), strict=True):
+                rows[index] = rows[index]._replace(packed=packed)
+            self._write(rows)
+
+    def _send(self, rows: list[Row]) -> None:
+        on_device = [
+            i for i, row in enumerate(rows) if type(row.packed) is not bytes and row.packed is not None
+        ]
+        if on_device:
+            from hyperhooks.tensors.transfer import Fetch
+
+            pending: list[Any] = [rows[index].packed for index in on_device]
+            self._in_flight.append((rows, on_device, Fetch(pending)))
+        elif rows:
+            self._write(rows)

@@ -1,0 +1,70 @@
+"""One cause, one finding: applies the user's rules, drops repeats and folds symptoms into their causes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+
+from hyperhooks.config import Rule
+from hyperhooks.events.model import is_under
+from hyperhooks.findings import Finding, Severity
+
+MOST_PER_CODE = 50
+
+
+def _applies(rule: Rule, finding: Finding) -> bool:
+    if not fnmatchcase(finding.code, rule.code.replace("_", "-")):
+        return False
+    owner = finding.owner_fqn or ""
+    # `vision.*` is meant to cover a finding about `vision` itself, and `vision` one about its parts.
+    return not rule.names or any(
+        fnmatchcase(owner, name) or fnmatchcase(owner + ".", name) or is_under(owner, name)
+        for name in rule.names
+    )
+
+
+def _explains(cause: Finding, symptom: Finding) -> bool:
+    if symptom.code not in cause.explains or cause is symptom or (symptom.is_alarm and not cause.is_alarm):
+        return False
+    owner = symptom.owner_fqn or ""
+    return not cause.explains_under or any(is_under(owner, name) for name in cause.explains_under)
+
+
+class Triage:
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self.rules = list(rules)
+        self._seen: set[tuple[object, ...]] = set()
+        self._counts: Counter[tuple[str, Severity]] = Counter()
+        self._causes: list[Finding] = []
+
+    def grade(self, finding: Finding) -> Finding | None:
+        """The finding as the last rule that applies grades it; None if it is silenced."""
+        for rule in reversed(self.rules):
+            if _applies(rule, finding):
+                return None if rule.severity == "off" else replace(finding, severity=Severity(rule.severity))
+        return finding
+
+    def admit(self, findings: Sequence[Finding]) -> list[Finding]:
+        """Those of `findings` that are news: no repeat, and no symptom of an earlier one or of each other."""
+        fresh = [finding for finding in findings if self._is_new(finding)]
+        admitted = []
+        for index, finding in enumerate(fresh):
+            # Of two findings that explain each other, the first stands.
+            rivals = fresh[:index] + [later for later in fresh[index + 1 :] if not _explains(finding, later)]
+            if not any(_explains(cause, finding) for cause in self._causes + rivals):
+                admitted.append(finding)
+        self._causes += [finding for finding in fresh if finding.explains]
+        return admitted
+
+    def _is_new(self, finding: Finding) -> bool:
+        kind = (finding.code, finding.severity)
+        # What can recur, such as a spike, is an event of its step and not a standing cause.
+        event = finding.step if finding.facts.get("recurs") else None
+        key = (*kind, finding.owner_fqn, str(finding.facts.get("root")), event)
+        if key in self._seen or self._counts[kind] >= MOST_PER_CODE:
+            return False
+        self._seen.add(key)
+        self._counts[kind] += 1
+        return True

@@ -1,0 +1,205 @@
+"""Settings, from the `HYPERHOOKS` variables, a config file or `attach`."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, field_validator
+
+from hyperhooks.files import InputError, read_document, suggestion, validate
+from hyperhooks.records import Contract
+
+PRESETS = ("stats", "state", "ops", "tensors", "structure", "nan", "precision", "profile", "strict")
+_CONFIG_ENDINGS = (".yaml", ".yml", ".json", ".toml")
+
+
+@dataclass(frozen=True)
+class Ranges:
+    """Whole numbers as people write them: `0-3,100`, `500-`, or a list of numbers and such ranges."""
+
+    spans: tuple[tuple[int, float], ...]
+
+    @classmethod
+    def parse(cls, value: Any) -> Ranges:
+        if isinstance(value, Ranges):
+            return value
+        if isinstance(value, range) and value.step == 1:
+            return cls(((value.start, value.stop - 1),))
+        items = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+        spans = []
+        for part in filter(None, (part.strip() for item in items for part in str(item).split(","))):
+            match = re.fullmatch(r"(\d{1,18})\s*(?:([-–])\s*(\d{1,18})?)?", part)
+            if match is None:
+                raise ValueError(f"'{part}' is no whole number or range. Write them as in 0-3,100.")
+            first = int(match[1])
+            last = int(match[3]) if match[3] else float("inf") if match[2] else first
+            if last < first:
+                raise ValueError(f"the range '{part}' ends before it starts.")
+            spans.append((first, last))
+        return cls(tuple(spans))
+
+    def __contains__(self, number: int) -> bool:
+        return any(first <= number <= last for first, last in self.spans)
+
+    def __str__(self) -> str:
+        ends = (
+            "" if last == first else "-" if last == float("inf") else f"-{last}" for first, last in self.spans
+        )
+        return ",".join(f"{first}{end}" for (first, _), end in zip(self.spans, ends, strict=True))
+
+
+def _ranges_or_all(value: Any) -> Ranges | None:
+    if value is None or (isinstance(value, str) and value.strip().lower() == "all"):
+        return None
+    ranges = Ranges.parse(value)
+    return ranges if ranges.spans else None
+
+
+def _as_list(value: Any) -> Any:
+    return [] if value is None else [value] if isinstance(value, (str, Mapping)) else value
+
+
+def _lower(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+Names = Annotated[list[str], BeforeValidator(_as_list)]
+Numbers = Annotated[Ranges | None, PlainValidator(_ranges_or_all)]
+AnyCase = BeforeValidator(_lower)
+Limit = Annotated[int, Field(ge=-1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+
+class ContractSection(Section):
+    required_forward_fields: Names = []
+    modality_fields: Names = []
+    runtime_fields: Names = []
+    labels_are_shifted: bool | None = None
+    processor_revision_required: bool = False
+    modality_parameter_patterns: Names = []
+
+    def contract(self) -> Contract:
+        return Contract(**self.model_dump())
+
+
+class Rule(Section):
+    """Silences or re-grades a finding code, for everything or for some names."""
+
+    code: Annotated[str, AnyCase]
+    severity: Annotated[Literal["error", "warning", "info", "off"], AnyCase] = "off"
+    names: Names = []
+
+    @field_validator("severity", mode="before")
+    @classmethod
+    def _yaml_reads_off_as_false(cls, value: Any) -> Any:
+        return "off" if value is False else value
+
+
+class MixtureSection(Section):
+    plan: Path
+    field: str | None = None
+
+
+class Settings(Section):
+    """docs/configuration.md describes each key."""
+
+    presets: Names = []
+    dir: Path = Path("hyperhooks_runs")
+    strict: Annotated[bool | Literal["error", "warning"], AnyCase] = False
+    first_step: Annotated[int, Field(ge=0)] | None = None
+    findings: list[Rule] = []
+    contract: ContractSection | None = None
+    gradients: Names = []
+    mixture: MixtureSection | None = None
+    trackers: Annotated[list[Annotated[str, AnyCase]], BeforeValidator(_as_list)] | None = None
+
+    steps: Numbers = None
+    ranks: Numbers = None
+    names: Names = []
+    level: Annotated[Literal["module", "operator", "both", "kernel"] | None, AnyCase] = None
+    direction: Annotated[Literal["forward", "backward", "both"], AnyCase] = "both"
+    inputs: bool | None = None
+    outputs: bool = True
+    source: bool = False
+    disk_budget_mb: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 10_000
+
+    overflow_nums: Limit = 1
+    overflow_mb: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 256
+    bench_path: Path | None = None
+    diff_nums: Limit = 1
+    exact: bool = False
+    tolerances: dict[str, Annotated[float, Field(ge=0, allow_inf_nan=False)]] = {}
+
+    @field_validator("presets")
+    @classmethod
+    def _known_presets(cls, names: list[str]) -> list[str]:
+        names = [name.strip().lower() for item in names for name in item.split(",")]
+        for name in names:
+            if name not in ("", "1", *PRESETS):
+                raise ValueError(f"unknown preset '{name}'. {suggestion(name, PRESETS)}")
+        return [name for name in names if name in PRESETS]
+
+    @field_validator("findings", mode="before")
+    @classmethod
+    def _short_rules(cls, value: Any) -> Any:
+        """`code: severity` stands for a rule on all names."""
+        if isinstance(value, Mapping) and "code" not in value:
+            return [{"code": code, "severity": severity} for code, severity in value.items()]
+        return _as_list(value)
+
+    @property
+    def stops_on(self) -> Literal["error", "warning"] | None:
+        if isinstance(self.strict, str):
+            return self.strict
+        return "error" if self.strict or "strict" in self.presets else None
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: _plain(getattr(self, name)) for name in sorted(self.model_fields_set - {"dir"})}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return value.model_dump() if isinstance(value, BaseModel) else value
+
+
+def switch() -> str:
+    return os.environ.get("HYPERHOOKS", "").strip()
+
+
+def is_config_file(choice: str) -> bool:
+    return choice.lower().endswith(_CONFIG_ENDINGS) or os.sep in choice
+
+
+def read_choice(choice: str | os.PathLike[str] | Mapping[str, Any] | None) -> tuple[Any, str]:
+    """The keys that a value of `HYPERHOOKS` stands for, and how an error should name their source."""
+    if choice is None or isinstance(choice, Mapping):
+        return dict(choice or {}), "config"
+    text = os.fspath(choice)
+    if isinstance(choice, os.PathLike) or is_config_file(text):
+        return read_document(os.path.expanduser(text)), text
+    return {"presets": text}, f"HYPERHOOKS={text}"
+
+
+def settings_from(data: Any, source: str, arguments: Mapping[str, Any]) -> Settings:
+    """Validated settings. `HYPERHOOKS_DIR` and `HYPERHOOKS_STEPS` win over keys, `arguments` over all."""
+    settings = validate(Settings, data, source)
+    given = validate(Settings, arguments, "attach")
+    changes: dict[str, Any] = {"dir": os.environ.get("HYPERHOOKS_DIR") or settings.dir}
+    changes.update({name: getattr(given, name) for name in arguments})
+    # Absolute, since the script may change its directory before the first step.
+    changes["dir"] = Path(os.path.abspath(os.path.expanduser(changes["dir"])))
+    if steps := os.environ.get("HYPERHOOKS_STEPS", "").strip():
+        try:
+            changes["steps"] = _ranges_or_all(steps) or Ranges.parse("0-")
+        except ValueError as error:
+            raise InputError(f"HYPERHOOKS_STEPS={steps}: {error}") from None
+    return settings.model_copy(update=changes)

@@ -1,0 +1,53 @@
+"""The base class of every check and recorder."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from enum import Flag, auto
+from functools import cached_property
+
+from hyperhooks.events.loop import Mode
+
+
+class Detail(Flag):
+    """Events that cost something, and so come only while a hook asks for them."""
+
+    NONE = 0
+    MODULES = auto()
+    OUTPUT_GRADIENTS = auto()
+    FUNCTIONS = auto()
+    OPERATORS = auto()
+
+
+DETAIL_OF_HANDLER = {
+    "on_module_call": Detail.MODULES,
+    "on_module_return": Detail.MODULES,
+    "on_output_gradient": Detail.OUTPUT_GRADIENTS,
+    "on_function_call": Detail.FUNCTIONS,
+    "on_function_return": Detail.FUNCTIONS,
+    "on_operator": Detail.OPERATORS,
+}
+
+
+class Hook:
+    """Define `on_<event>(self, event, context)` for each event that you want, such as `on_module_return`.
+
+    Handlers run without grad, and what they return is ignored. One that raises turns its hook off.
+    """
+
+    checks: Sequence[str] = ()
+    """The checks that this hook decides. One that it never decides ends as skipped."""
+    modes: Collection[Mode] = (Mode.TRAIN,)
+    """The passes that this hook hears of."""
+
+    def wants(self, step: int, mode: Mode) -> Detail:
+        """The costly events that this hook needs in the coming call: by default, all that it handles."""
+        return self._handled
+
+    @cached_property
+    def _handled(self) -> Detail:
+        wanted = Detail.NONE
+        for handler, detail in DETAIL_OF_HANDLER.items():
+            if getattr(self, handler, None):
+                wanted |= detail
+        return wanted

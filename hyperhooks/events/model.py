@@ -1,0 +1,229 @@
+"""A watched model as hooks see it: modules and parameters by the user's own names.
+
+Every reference is weak, so that watching a model never keeps it alive. Parameters are found through
+their modules, since a weak reference to a tensor makes `torch.utils.swap_tensors` raise.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.nn import Module
+
+# Wrappers are known by class name, so that none of their packages has to be imported.
+_WRAPPED_CHILD = {
+    "OptimizedModule": "_orig_mod",
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+    "ActivationWrapper": "_checkpoint_wrapped_module",
+    "DeepSpeedEngine": "module",
+    "Float16Module": "module",
+    "_FabricModule": "_forward_module",
+}
+
+
+def wrapped_child(module: Module) -> Module | None:
+    """The module inside a DDP, FSDP, compile or checkpoint wrapper; None for any other module."""
+    for kind in type(module).__mro__:
+        if kind.__name__ in _WRAPPED_CHILD:
+            key = _WRAPPED_CHILD[kind.__name__]
+            return module._modules[key] if key in module._modules else None  # noqa: SIM401
+    return None
+
+
+def unwrap(module: Module) -> Module:
+    while (inner := wrapped_child(module)) is not None:
+        module = inner
+    return module
+
+
+def is_compiled(module: Module) -> bool:
+    """Whether what runs inside this module is hidden in a graph."""
+    if any(kind.__name__ in ("ScriptModule", "OptimizedModule") for kind in type(module).__mro__):
+        return True
+    if type(module).__name__ == "DataParallel" and len(getattr(module, "device_ids", ())) > 1:
+        return True  # as good as: copies of the model run on other threads
+    forward = module.forward
+    in_dynamo = hasattr(forward, "_torchdynamo_orig_callable") and not hasattr(
+        forward, "_torchdynamo_disable"
+    )
+    return in_dynamo or module._compiled_call_impl is not None
+
+
+def is_under(name: str, ancestor: str) -> bool:
+    return not ancestor or name == ancestor or name.startswith(ancestor + ".")
+
+
+@dataclass(eq=False, slots=True)
+class Param:
+    root: Root
+    name: str
+    names: list[str]
+    """All its names: a tied parameter has several."""
+    owner: weakref.ref[Module]
+    key: str
+
+    @property
+    def tensor(self) -> Tensor | None:
+        try:
+            return self.owner()._parameters[self.key]  # type: ignore[union-attr]
+        except (AttributeError, KeyError):
+            return None
+
+    @property
+    def trainable(self) -> bool:
+        tensor = self.tensor
+        return tensor is not None and tensor.requires_grad
+
+    @property
+    def gradient(self) -> Tensor | None:
+        """`main_grad` if there is one, else `grad`."""
+        return next(iter(gradients_of((self,))[1]), None)
+
+    @property
+    def part(self) -> str:
+        return self.root.part_of(self.name)
+
+
+def gradients_of(parameters: Iterable[Param]) -> tuple[list[Param], list[Tensor]]:
+    """The parameters that have a gradient, and these gradients. One flat loop, since every step runs it."""
+    reached, gradients = [], []
+    for param in parameters:
+        try:
+            tensor = param.owner()._parameters[param.key]  # type: ignore[union-attr]
+        except (AttributeError, KeyError):
+            continue
+        gradient = getattr(tensor, "main_grad", None)
+        if gradient is None and tensor is not None and tensor.is_leaf:
+            gradient = tensor.grad
+        if gradient is not None and not param.root.hidden_gradients:
+            reached.append(param)
+            gradients.append(gradient)
+    return reached, gradients
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """A module's place in a model."""
+
+    root: Root
+    name: str
+    module: weakref.ref[Module]
+    wrapper: bool
+    compiled: bool
+
+
+class Root:
+    """One model."""
+
+    def __init__(self, module: Module, taken_names: Counter[str]) -> None:
+        self._module = weakref.ref(module)
+        self._taken_names = taken_names
+        self.kind = type(module).__name__
+        self.wrappers: set[str] = set()
+        """The classes of the wrappers that it was called through."""
+        self.trained = False
+        """Whether a gradient has reached it."""
+        self.hidden_gradients: str | None = None
+        """Why its gradients cannot be read, if they cannot."""
+        self.parameters: list[Param] = []
+        self.nodes: dict[int, Node] = {}
+        self.compiled: set[str] = set()
+        """The modules whose insides cannot be seen. The empty name stands for the whole model."""
+        self._outline: list[int] = []
+        self._trunk = ""
+        self.refresh()
+
+    @cached_property
+    def name(self) -> str:
+        """Its class, with `#2` and so on for more of a class. Given on first use, so copies take none."""
+        self._taken_names[self.kind] += 1
+        count = self._taken_names[self.kind]
+        return self.kind if count == 1 else f"{self.kind}#{count}"
+
+    @property
+    def has_name(self) -> bool:
+        return "name" in vars(self)
+
+    @property
+    def module(self) -> Module | None:
+        return self._module()
+
+    def named_modules(self) -> Iterator[tuple[str, Module]]:
+        """In the model's order, without wrappers."""
+        for node in self.nodes.values():
+            if not node.wrapper and (module := node.module()) is not None:
+                yield node.name, module
+
+    def hides(self, name: str) -> bool:
+        """Whether calls of this module cannot be seen, since it is inside a compiled region."""
+        return any(name != region and is_under(name, region) for region in self.compiled)
+
+    def part_of(self, name: str) -> str:
+        """The top-level part that holds a parameter or module, below any shell such as `base_model.model`."""
+        trunk = self._trunk if name.startswith(self._trunk) else ""
+        return trunk + name[len(trunk) :].partition(".")[0]
+
+    def refresh(self) -> bool:
+        """Follow modules and parameters that were added or replaced. True if there were any."""
+        module = self.module
+        if module is None or (self.nodes and self._outline == self._read_outline()):
+            return False
+        known = {(param.name, id(param.owner())): param for param in self.parameters}
+        self.nodes = {}
+        found: dict[int, Param] = {}
+        self._walk(module, "", found, ())
+        self.parameters = []
+        for param in found.values():
+            # Hooks key their state on these objects, so an unchanged parameter keeps its own.
+            kept = known.get((param.name, id(param.owner())), param)
+            kept.names = param.names
+            self.parameters.append(kept)
+        self.compiled.update(node.name for node in self.nodes.values() if node.compiled)
+        self._trunk = _trunk([param.name for param in self.parameters])
+        self._outline = self._read_outline()
+        return True
+
+    def _walk(self, module: Module, name: str, found: dict[int, Param], above: tuple[int, ...]) -> None:
+        if id(module) in above:
+            return
+        inner = wrapped_child(module)
+        reference = weakref.ref(module)
+        self.nodes.setdefault(id(module), Node(self, name, reference, inner is not None, is_compiled(module)))
+        prefix = f"{name}." if name else ""
+        for key, tensor in module._parameters.items():
+            if tensor is not None:
+                param = found.setdefault(id(tensor), Param(self, prefix + key, [], reference, key))
+                param.names.append(prefix + key)
+        for key, child in module._modules.items():
+            if child is not None:
+                self._walk(child, name if child is inner else prefix + key, found, (*above, id(module)))
+
+    def _read_outline(self) -> list[int]:
+        members: list[Any] = []
+        for node in self.nodes.values():
+            if (module := node.module()) is not None:
+                members += module._parameters.values()
+                if isinstance(module._modules, dict):  # a scripted module has a stand-in
+                    members += module._modules.values()
+                members.append(module._compiled_call_impl)
+        return list(map(id, members))
+
+
+def _trunk(names: list[str]) -> str:
+    """The modules that all parameters lie under, with a final dot."""
+    paths = [name.split(".")[:-2] for name in names]
+    shared = []
+    for segments in zip(*paths, strict=False):
+        if len(set(segments)) > 1:
+            break
+        shared.append(segments[0] + ".")
+    return "".join(shared)

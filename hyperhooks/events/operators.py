@@ -1,0 +1,122 @@
+"""The events below the level of modules: operators, the loss code's functions, and `hyperhooks.save`."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from hyperhooks.events.loop import Event, Mode
+from hyperhooks.events.source import is_library, short_path
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from hyperhooks.events.model import Root
+
+LOSS_CODE = "<loss>"
+"""Stands for a module's name where code runs outside any model, between its call and backward."""
+
+
+class Lines(NamedTuple):
+    nearest: str | None = None
+    """`file:line` of the nearest caller outside torch."""
+    own: str | None = None
+    """The same, outside all installed packages."""
+
+
+class Site(NamedTuple):
+    """Where a forward operator ran."""
+
+    root: Root
+    module: str
+    operator: str
+    lines: Lines
+    """Empty unless a listening hook has `operator_lines = True`."""
+
+
+@dataclass(slots=True)
+class _FrequentEvent:
+    """An `Event` in all but being frozen, which would make it several times slower to create."""
+
+    step: int
+    micro: int
+    mode: Mode
+    handler: ClassVar[str]
+
+
+@dataclass(slots=True)
+class Operator(_FrequentEvent):
+    """An operator has run. Views and bare allocations compute nothing, and give no event."""
+
+    handler = "on_operator"
+    function: Any
+    """The `torch.ops` overload."""
+    operator: str
+    """`addmm` for one of aten, else `namespace::name`."""
+    site: Site | None
+    """In backward, that of the forward call; None if there was none, as when a gradient is accumulated."""
+    node: str | None
+    """In backward, the autograd node that ran it, such as `AddmmBackward0`."""
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    result: Any
+    overwritten: Sequence[tuple[Tensor, Tensor | None]]
+    """The arguments that it changed in place, each with a copy of its earlier values if a listening hook
+    has `operator_inputs = True`."""
+
+
+@dataclass(slots=True)
+class LossCodeCall(_FrequentEvent):
+    """A torch function is about to run outside any model, between a training call and backward."""
+
+    handler = "on_loss_code_call"
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    grad_enabled: bool
+
+
+@dataclass(slots=True)
+class LossCodeReturn(_FrequentEvent):
+    handler = "on_loss_code_return"
+    result: Any
+
+
+@dataclass(frozen=True, slots=True)
+class Save(Event):
+    """The user's code has called `hyperhooks.save`."""
+
+    name: str
+    value: Any
+
+
+_stand_in: list[tuple[FrameType, Lines]] = []
+
+
+@contextlib.contextmanager
+def called_from(frame: FrameType, lines: Lines) -> Iterator[None]:
+    """In a replay, what lies above `frame` is not the user's call. `lines` are where that was."""
+    _stand_in.append((frame, lines))
+    try:
+        yield
+    finally:
+        _stand_in.pop()
+
+
+def calling_lines() -> Lines:
+    boundary, above = _stand_in[-1] if _stand_in else (None, Lines())
+    frame: FrameType | None = sys._getframe(1)
+    nearest = None
+    while frame is not None and frame is not boundary:
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("hyperhooks", "torch"):
+            filename = frame.f_code.co_filename
+            if not is_library(filename):
+                own = f"{short_path(filename)}:{frame.f_lineno}"
+                return Lines(nearest or own, own)
+            nearest = nearest or f"{short_path(filename)}:{frame.f_lineno}"
+        frame = frame.f_back
+    return Lines(nearest or above.nearest, above.own)

@@ -1,0 +1,107 @@
+"""The events of saving, loading and allocating state. They also come before any model is known."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from hyperhooks.events.loop import Event
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.nn import Module
+    from torch.optim import Optimizer
+
+Scope = Callable[[], Mapping[str, Any]]
+"""Gives the variables of the running code by name, the user's own first."""
+
+
+class Entry(NamedTuple):
+    """One tensor in a file."""
+
+    key: str
+    """Its path, such as `state_dict.encoder.0.weight`."""
+    shape: tuple[int, ...] | None
+    tensor: Tensor | None = None
+    """None where only the name is known."""
+
+
+@dataclass
+class Contents:
+    """What a file holds."""
+
+    weights: list[Entry] = field(default_factory=list)
+    """Every tensor but an optimizer's."""
+    moments: list[Entry] = field(default_factory=list)
+    optimizers: int = 0
+    """How many optimizers' dictionaries it has, empty ones too."""
+    numbers: dict[str, float] = field(default_factory=dict)
+    modules: list[Module] = field(default_factory=list)
+    """Those that were pickled whole."""
+    complete: bool = True
+    """False if it was too large to go through."""
+
+
+@dataclass(frozen=True, slots=True)
+class StateSaved(Event):
+    path: str | None
+    source: str | None
+    """The user's line."""
+    contents: Callable[[], Contents]
+    kind: str
+    """`file`; `distributed` if all ranks save together; `other` for pickle, NumPy and TorchScript."""
+
+
+@dataclass(frozen=True, slots=True)
+class StateRead(Event):
+    """A file has been read. What becomes of its contents is still open."""
+
+    path: str | None
+    contents: Callable[[], Contents]
+    in_place: bool
+    """Whether it was read straight into the run's own tensors."""
+
+
+@dataclass(frozen=True, slots=True)
+class WeightsLoaded(Event):
+    module: Module
+    missing: Sequence[str]
+    unexpected: Sequence[str]
+    given: Mapping[str, Any] | None
+    """The state dict; None after `from_pretrained`."""
+    source: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class OptimizerLoaded(Event):
+    optimizer: Optimizer
+    source: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class SchedulerMade(Event):
+    scheduler: Any
+
+
+@dataclass(frozen=True, slots=True)
+class TensorsAllocated(Event):
+    """Parameters or buffers have got memory that nothing has written."""
+
+    tensors: Sequence[tuple[Module, str, Tensor]]
+    """Each with its module and its name there."""
+    means: str
+    """Such as `to_empty`."""
+    source: str | None
+    file: str | None
+    """The full path of the file in `source`."""
+
+
+@dataclass(frozen=True, slots=True)
+class TensorsCopied(Event):
+    """torch casts, moves or broadcasts tensors. That writes them, but initialises nothing."""
+
+    module: Module | None
+    """Their owner; None if they may be any module's."""
+    done: bool
+    """It comes once before and once after."""

@@ -1,0 +1,99 @@
+"""A table on its way to disk: an Arrow stream that grows, and is sealed into Parquet segment by segment."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from hyperhooks.store import paths
+from hyperhooks.store.encoding import encode_series, encode_stats
+from hyperhooks.store.schema import MAX_GROUP_ROWS, SCHEMAS, TEXT, to_numpy
+
+_ENCODERS: dict[str, Callable[[Any, int], pa.RecordBatch]] = {"stats": encode_stats, "series": encode_series}
+_SEGMENT_BYTES = {"stats": 8 * 2**20, "series": 2 * 2**20}
+"""Bounds the memory and the time that sealing takes, also at exit."""
+_END_OF_STREAM_BYTES = 8
+_ROWS_ACROSS_RANKS = 1_000_000
+
+
+def group_rows(world_size: int) -> int:
+    """The least size of a row group. Going step by step, a reader holds one group of every rank."""
+    return max(1000, _ROWS_ACROSS_RANKS // world_size)
+
+
+class Journal:
+    def __init__(self, folder: Path, table: str, rank: int, world_size: int) -> None:
+        self._folder, self._table, self._rank = folder, table, rank
+        self._group_rows = group_rows(world_size) if table == "stats" else MAX_GROUP_ROWS
+        self._schema_bytes = SCHEMAS[table].serialize().size
+        self._segment = self._size = 0
+
+    @property
+    def is_full(self) -> bool:
+        return self._size >= _SEGMENT_BYTES[self._table]
+
+    def append(self, items: Sequence[Any]) -> None:
+        """Add one batch, with dictionaries of its own, in one write."""
+        sink = pa.BufferOutputStream()
+        options = pa.ipc.IpcWriteOptions(use_threads=False)
+        with pa.ipc.new_stream(sink, SCHEMAS[self._table], options=options) as stream:
+            stream.write_batch(_ENCODERS[self._table](items, self._rank))
+        data = memoryview(sink.getvalue())[self._schema_bytes if self._size else 0 : -_END_OF_STREAM_BYTES]
+        paths.append(self._path(), data)
+        self._size += len(data)
+
+    def end_segment(self) -> Callable[[], None]:
+        """Go on in a new segment. Returns the work of sealing the old one, which any thread may do."""
+        if not self._size:
+            return lambda: None
+        path = self._path()
+        self._segment, self._size = self._segment + 1, 0
+        return lambda: _seal(path, self._group_rows)
+
+    def _path(self) -> Path:
+        return self._folder / f"{self._table}-{self._segment:05d}{paths.JOURNAL_SUFFIX}"
+
+
+def _seal(journal: Path, least_rows: int) -> None:
+    options = pa.ipc.IpcReadOptions(use_threads=False)
+    table = pa.ipc.open_stream(journal.read_bytes(), options=options).read_all()
+    paths.publish(journal.with_suffix(paths.SEALED_SUFFIX), [to_parquet(table, least_rows)], durable=True)
+    journal.unlink()
+
+
+def to_parquet(table: pa.Table, least_rows: int) -> memoryview:
+    # Into memory: in a forked child, a ParquetWriter's finalizer would write to the parent's file.
+    sink = pa.BufferOutputStream()
+    with pq.ParquetWriter(sink, table.schema, **_parquet_options(table.schema)) as writer:
+        for group in _row_groups(table, least_rows):
+            writer.write_table(group.unify_dictionaries().combine_chunks(), MAX_GROUP_ROWS)
+    return memoryview(sink.getvalue())
+
+
+def _parquet_options(schema: pa.Schema) -> dict[str, Any]:
+    floats = [field.name for field in schema if field.type == pa.float64()]
+    return {
+        "compression": "zstd",
+        "use_dictionary": [field.name for field in schema if field.type == TEXT],
+        "use_byte_stream_split": [*floats, "sketch.list.element"],
+        "write_statistics": ["step", "rank"],
+        "write_batch_size": 16_384,
+        "write_page_checksum": True,
+        "store_schema": False,  # so that other readers get strings, not categories
+    }
+
+
+def _row_groups(table: pa.Table, least_rows: int) -> Iterator[pa.Table]:
+    """Slices that end where a step does."""
+    steps = to_numpy(table["step"])
+    start = 0
+    for end in (np.flatnonzero(np.diff(steps)) + 1).tolist():
+        if end - start >= least_rows:
+            yield table.slice(start, end - start)
+            start = end
+    yield table.slice(start)

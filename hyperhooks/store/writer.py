@@ -1,0 +1,277 @@
+"""Writes one rank's part of a run. Once it has started, nothing here raises."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hyperhooks import __version__
+from hyperhooks.findings import Check, Finding, jsonable
+from hyperhooks.records import Row
+from hyperhooks.store import artifacts, paths, worker
+from hyperhooks.store.artifacts import RawTensor
+
+if TYPE_CHECKING:
+    from hyperhooks.store.journal import Journal
+
+__all__ = ["RawTensor", "RunWriter", "new_run_name"]
+
+FLUSH_SECONDS = 0.4
+HEARTBEAT_SECONDS = 5.0
+BATCH_ROWS = 8192
+MAX_WAITING_ROWS = 65_536
+_PROGRESS_BYTES = 256
+_SEAL_WEIGHT = worker.QUEUE_BYTES // 8  # so that segments cannot pile up unsealed
+
+
+def new_run_name() -> str:
+    """Such as `20260114-093015-123456-9f3a1c`: the time in UTC, and a random part."""
+    seconds, microseconds = divmod(time.time_ns() // 1000, 10**6)
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(seconds))}-{microseconds:06d}-{os.urandom(3).hex()}"
+
+
+def _warn(message: str) -> None:
+    print(f"hyperhooks: {message}", file=sys.stderr)
+
+
+class RunWriter:
+    """Ranks of one launch pass the same `name`. If this rank already has files under that name, as after
+    a restart, `path` is a new attempt: `name.2`, `name.3` and so on.
+
+    `on_failure` is called at most once, from any thread. From then on, after `close`, and in a forked
+    child, the writer does nothing.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        name: str,
+        rank: int = 0,
+        world_size: int = 1,
+        on_failure: Callable[[str], None] = _warn,
+    ) -> None:
+        self._home = _claim(Path(folder).absolute(), name, rank)
+        self.path = self._home.parent
+        self.artifact_budget: float = 10 * 2**30
+        self._rank, self._world_size = rank, max(world_size, rank + 1)
+        self._alarms = [on_failure]
+        self._pid = os.getpid()
+        self._accepting = True
+        self._waiting: dict[str, list[Any]] = {"stats": [], "series": []}
+        self._journals: dict[str, Journal] = {}
+        self._documents: dict[Path, bytes] = {}
+        self._checks: list[Check] = []
+        self._artifact_bytes = 0
+        self._progress = self._written_progress = (0, "start", 0)
+        self._moved = self._beat = time.time()
+        self._flushing = threading.RLock()  # reentrant, since a signal handler may close
+        self._stop = threading.Event()
+        self._worker = worker.Worker()
+        self._start()
+
+    @property
+    def active(self) -> bool:
+        """Whether what is added now will be written."""
+        return self._accepting and self._pid == os.getpid()
+
+    def add_rows(self, rows: Sequence[Row]) -> None:
+        self._add("stats", rows)
+
+    def add_series(self, step: int, name: str, value: float) -> None:
+        self._add("series", ((step, name, value),))
+
+    def add_finding(self, finding: Finding) -> None:
+        """On disk before this returns."""
+        if self.active:
+            self._attempt(lambda: paths.append(self._home / paths.FINDINGS, _json(finding), durable=True))
+
+    def set_checks(self, checks: Sequence[Check]) -> None:
+        if self.active and checks != self._checks:
+            self._checks = list(checks)
+            self._attempt(self._set_document, self._home / paths.CHECKS, checks)
+
+    def set_note(self, name: str, value: Any) -> None:
+        if self.active:
+            path = self._home / paths.NOTES / paths.file_name(name, paths.NOTE_SUFFIX)
+            self._attempt(self._set_document, path, value)
+
+    def set_progress(self, step: int, phase: str, steps: int) -> None:
+        """`steps` counts the steps that this launch has completed."""
+        self._progress = (step, phase, steps)
+
+    def add_artifact(
+        self, name: str, tensors: Mapping[str, RawTensor], metadata: Mapping[str, str], required: bool = False
+    ) -> bool:
+        """Save tensors in the background. False if they are over the budget, or the name is taken.
+
+        A `required` artifact is exempt from the budget, and on disk before this returns.
+        """
+        return self.active and bool(self._attempt(self._save, name, tensors, metadata, required))
+
+    def flush(self) -> None:
+        """Wait until everything that was added is on disk."""
+        if self.active:
+            self._attempt(self._flush)
+            self._attempt(self._worker.drain)
+
+    def close(self, status: str = "finished") -> None:
+        """Write out and seal everything. `status` is "finished", "failed" or "interrupted"."""
+        if self.active:
+            self._accepting = False
+            self._stop.set()
+            self._attempt(self._finish, status)
+
+    def _start(self) -> None:
+        header = {
+            "format": paths.FORMAT,
+            "rank": self._rank,
+            "world_size": self._world_size,
+            "started": self._moved,
+            "hyperhooks": __version__,
+        }
+        paths.publish(self._home / paths.HEADER, [_json(header)])
+        self._write_progress("running")
+        try:
+            threading.Thread(target=self._keep_flushing, name="hyperhooks-journal", daemon=True).start()
+        except RuntimeError as error:
+            raise OSError(str(error)) from error
+
+    def _attempt(self, action: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return action(*arguments) if self._alarms else None
+        except Exception as error:
+            self._give_up(error)
+            return None
+
+    def _give_up(self, error: Exception) -> None:
+        self._accepting = False
+        self._stop.set()
+        for items in self._waiting.values():
+            items.clear()
+        cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
+        with contextlib.suppress(Exception):  # the list is empty if another thread failed first
+            self._alarms.pop()(f"cannot write to {self.path}: {cause}. Nothing more is recorded.")
+        if not isinstance(error, TimeoutError):
+            with contextlib.suppress(Exception):  # in place, so this works on a full disk
+                self._write_progress("abandoned")
+
+    def _add(self, table: str, items: Sequence[Any]) -> None:
+        if not self.active:
+            return
+        if not self._journals:
+            self._attempt(self._open_journals)
+        waiting = self._waiting[table]
+        waiting.extend(items)
+        if len(waiting) > MAX_WAITING_ROWS:  # the disk is slower than training
+            self._attempt(self._flush)
+
+    def _open_journals(self) -> None:
+        # On the caller's thread: an import in the background could meet the script's own, or a fork.
+        from hyperhooks.store.journal import Journal
+
+        self._journals = {
+            name: Journal(self._home, name, self._rank, self._world_size) for name in self._waiting
+        }
+
+    def _set_document(self, path: Path, value: Any) -> None:
+        self._documents[path] = _json(value)
+
+    def _save(
+        self, name: str, tensors: Mapping[str, RawTensor], notes: Mapping[str, str], required: bool
+    ) -> bool:
+        parts = artifacts.encode(tensors, notes)
+        size = sum(map(len, parts))
+        path = self._home / paths.ARTIFACTS / paths.file_name(name, paths.ARTIFACT_SUFFIX)
+        if not required and self._artifact_bytes + size > self.artifact_budget:
+            return False
+        if not paths.reserve(path):
+            return False
+        if required:
+            paths.publish(path, parts)
+        else:
+            self._artifact_bytes += size
+            self._worker.submit(partial(self._attempt, paths.publish, path, parts), size)
+        return True
+
+    def _keep_flushing(self) -> None:
+        pause = FLUSH_SECONDS
+        while not self._stop.wait(pause):
+            began = time.monotonic()
+            self._attempt(self._flush)
+            pause = max(0.05, FLUSH_SECONDS - (time.monotonic() - began))
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        if not self._flushing.acquire(timeout=worker.PATIENCE):
+            raise worker.stalled()
+        try:
+            yield
+        finally:
+            self._flushing.release()
+
+    def _flush(self) -> None:
+        with self._turn():
+            if not self._stop.is_set():
+                self._write_waiting()
+                if self._progress != self._written_progress or time.time() - self._beat > HEARTBEAT_SECONDS:
+                    self._write_progress("running")
+
+    def _finish(self, status: str) -> None:
+        with self._turn():
+            self._write_waiting()
+            self._write_progress(status)  # first, since a launcher may not wait for the rest
+            for journal in self._journals.values():
+                journal.end_segment()()
+        self._worker.drain()
+
+    def _write_waiting(self) -> None:
+        while self._documents:
+            path, data = self._documents.popitem()
+            path.parent.mkdir(exist_ok=True)
+            paths.publish(path, [data])
+        for table, journal in self._journals.items():
+            waiting = self._waiting[table]
+            for _ in range(0, len(waiting), BATCH_ROWS):
+                batch = waiting[:BATCH_ROWS]
+                del waiting[: len(batch)]
+                journal.append(batch)
+                if journal.is_full:
+                    self._worker.submit(partial(self._attempt, journal.end_segment()), _SEAL_WEIGHT)
+
+    def _write_progress(self, status: str) -> None:
+        progress, self._beat = self._progress, time.time()
+        if progress != self._written_progress:
+            self._written_progress, self._moved = progress, self._beat
+        state = dict(zip(("step", "phase", "steps"), progress, strict=True))
+        times = {"moved": round(self._moved, 3), "alive": round(self._beat, 3)}
+        paths.rewrite(
+            self._home / paths.PROGRESS,
+            _json({**state, "status": status if self._alarms else "abandoned", **times}).ljust(
+                _PROGRESS_BYTES
+            ),
+        )
+
+
+def _claim(folder: Path, name: str, rank: int) -> Path:
+    """Make this rank's folder. Making a directory is atomic, so no two writers ever get the same."""
+    attempts = count(2)
+    run = folder / name
+    while True:
+        run.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            (run / paths.rank_folder(rank)).mkdir()
+            return run / paths.rank_folder(rank)
+        run = folder / f"{name}.{next(attempts)}"
+
+
+def _json(value: Any) -> bytes:
+    return json.dumps(jsonable(value), separators=(",", ":")).encode() + b"\n"

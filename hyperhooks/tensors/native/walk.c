@@ -1,0 +1,99 @@
+/* Cuts a tensor into tasks for the threads, and a task into segments. Neither cut depends on the strides
+ * or on the number of threads, so neither does a single bit of the result. */
+#include "kernel.h"
+
+enum { SMALLEST_TASK = 32 * ROW, MAX_TASKS = 128 };
+
+typedef struct {
+    const Path *path;
+    const char *data;
+    const Plan *plan;
+    int64_t count, period, task_size;
+    Stats *results;
+} Job;
+
+static const Stats NO_STATS = {.low = INFINITY, .high = -INFINITY};
+
+/* The longest segment that starts at a position, still without its data. */
+INLINE Segment segment_at(const Job *job, int64_t position, int64_t end) {
+    const Plan *plan = job->plan;
+    const Axis *axes = plan->axes + plan->memory_axes;
+    int64_t count;
+    uint64_t index = plan->start + locate(axes, plan->index_axes, position, &count), in_sample = index;
+    count = axes[0].step == 1 ? smaller(smaller(count, end - position), ROW - index % ROW) : 1;
+    uint64_t hash = mix(index / ROW), sketch_hash = hash;
+    if (job->period) {
+        in_sample = index % job->period;
+        count = smaller(count, smaller(job->period - in_sample, ROW - in_sample % ROW));
+        sketch_hash = mix(in_sample / ROW);
+    }
+    return (Segment){
+        .count = count,
+        .format = plan->format,
+        .column = index % ROW,
+        .row_weight = hash | 1,
+        .signs = SIGNS + in_sample % ROW + (sketch_hash >> 32) % ROW,
+        .row_sign = (int64_t)sketch_hash >> 63 | 1,
+        .first_bin = (in_sample + (sketch_hash >> 48)) % BINS,
+    };
+}
+
+static Stats add_lanes(const Totals *totals) {
+    Stats stats = totals->stats;
+    for (int lane = 0; lane < MAX_LANES; lane++) {
+        stats.low = totals->low[lane] < stats.low ? totals->low[lane] : stats.low;
+        stats.high = totals->high[lane] > stats.high ? totals->high[lane] : stats.high;
+        stats.sum += totals->sum[lane];
+        stats.squares += totals->squares[lane];
+        stats.zeros += totals->zeros[lane];
+    }
+    for (int lane = 0; lane < MAX_LANES / 2; lane++) stats.checksum += totals->checksum[lane];
+    for (int bin = 0; bin < BINS; bin++) stats.sketch[bin] += totals->bins[bin] + totals->bins[BINS + bin];
+    return stats;
+}
+
+static void run_task(void *context, int64_t number) {
+    const Job *job = context;
+    Totals totals = {.stats = NO_STATS, .mode = PLAIN, .scale = 1};
+    for (int lane = 0; lane < MAX_LANES; lane++) totals.low[lane] = INFINITY, totals.high[lane] = -INFINITY;
+    int64_t position = number * job->task_size, end = smaller(position + job->task_size, job->count);
+    Reader reader;
+    open_reader(&reader, job->data, job->plan, end);
+    while (position < end) {
+        Segment segment = segment_at(job, position, end);
+        segment.data = read_elements(&reader, position, segment.count);
+        job->path->scan(&segment, &totals);
+        position += segment.count;
+    }
+    close_reader(&reader);
+    job->results[number] = add_lanes(&totals);
+}
+
+static void merge(Stats *into, const Stats *part) {
+    into->low = part->low < into->low ? part->low : into->low;
+    into->high = part->high > into->high ? part->high : into->high;
+    into->sum += part->sum;
+    into->squares += part->squares;
+    into->nan += part->nan;
+    into->inf += part->inf;
+    into->zeros += part->zeros;
+    into->saturated += part->saturated;
+    into->checksum += part->checksum;
+    for (int bin = 0; bin < BINS; bin++) into->sketch[bin] += part->sketch[bin];
+}
+
+int64_t plan_count(const Plan *plan) {
+    int64_t count = 1;
+    for (int axis = 0; axis < plan->memory_axes; axis++) count *= plan->axes[axis].size;
+    return count;
+}
+
+void measure(const Path *path, const char *data, const Plan *plan, bool per_sample, int threads, Stats *stats) {
+    Stats results[MAX_TASKS];
+    Job job = {path, data, plan, plan_count(plan), per_sample ? plan->period : 0, SMALLEST_TASK, results};
+    while (job.task_size * MAX_TASKS < job.count) job.task_size *= 2;
+    int64_t tasks = (job.count + job.task_size - 1) / job.task_size;
+    run_tasks(run_task, &job, tasks, job.count, threads);
+    *stats = NO_STATS;
+    for (int64_t task = 0; task < tasks; task++) merge(stats, &results[task]);
+}

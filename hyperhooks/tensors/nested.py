@@ -1,0 +1,66 @@
+"""Finding the tensors in a module's arguments or result."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+MAX_TENSORS = 256
+MAX_DEPTH = 8
+MAX_ITEMS = 4096
+"""How many items of containers one call looks at, in all."""
+_LEAVES = frozenset({type(None), bool, int, float, str, bytes})
+
+
+def flatten(value: Any, limit: int = MAX_TENSORS) -> list[tuple[str, Tensor]]:
+    """The first `limit` tensors in a nested value, each with its path, such as `hidden_states.2`.
+
+    Tuples, lists, mappings and dataclasses are opened, and nothing else: iterating could use it up.
+    """
+    if type(value) is Tensor and limit > 0:
+        return [("", value)]
+    found: list[tuple[str, Tensor]] = []
+    if isinstance(value, Tensor):
+        found.append(("", value))
+    else:
+        _collect(value, "", found, limit, (), MAX_ITEMS)
+    return found[:limit]
+
+
+def _collect(
+    value: Any,
+    prefix: str,
+    found: list[tuple[str, Tensor]],
+    limit: int,
+    parents: tuple[int, ...],
+    budget: int,
+) -> int:
+    """Add a container's tensors to `found`, and return what is left of the budget of items."""
+    for key, item in _items(value):
+        if budget <= 0 or len(found) >= limit:
+            break
+        budget -= 1
+        if type(item) in _LEAVES:
+            continue
+        if isinstance(item, Tensor):
+            found.append((f"{prefix}{key}", item))
+        elif len(parents) < MAX_DEPTH - 1 and item is not value and id(item) not in parents:
+            budget = _collect(item, f"{prefix}{key}.", found, limit, (*parents, id(value)), budget)
+    return budget
+
+
+def _items(value: Any) -> Iterable[tuple[Any, Any]]:
+    if type(value) is tuple:
+        return enumerate(value)
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return zip(value._fields, value, strict=False)
+    if isinstance(value, tuple | list):
+        # A list of token ids or texts must not use up the budget before the tensors beside it.
+        is_plain_data = len(value) > 16 and type(value[0]) is type(value[-1]) in (int, float, str)
+        return () if is_plain_data else enumerate(value)
+    if isinstance(value, Mapping):
+        return value.items()
+    names = getattr(type(value), "__dataclass_fields__", ())
+    return ((name, getattr(value, name, None)) for name in names)

@@ -1,0 +1,163 @@
+"""The guard that runs on every step: the L2 norms of many tensors at once."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hyperhooks.tensors import kernel
+from hyperhooks.tensors.operators import as_numbers, widest_float
+from hyperhooks.tensors.transfer import HostCopy
+from hyperhooks.tensors.unwrap import (
+    PLAIN_TYPES,
+    TORCH_FORMATS,
+    has_memory,
+    is_being_captured,
+    local,
+    readable,
+    unobserved,
+)
+
+_host_norms = kernel.load().norms
+_CODES = {dtype: form.code for dtype, form in TORCH_FORMATS.items()}
+_FOREACH_WIDTHS = {torch.float32: 4, torch.bfloat16: 2, torch.float16: 2, torch.float64: 8}
+_NOTHING = (0, 0, 0)
+
+
+class Norms:
+    """Starts to compute each tensor's norm and to read each one-element scalar. It keeps none of them.
+
+    A norm is NaN or infinite only if its tensor holds such a value. For a DTensor it is the local shard's.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor], scalars: Sequence[Tensor] = ()) -> None:
+        self.readable = True
+        """False if any tensor or scalar had no values, as on the meta device. Those read as 0."""
+        self._batches: list[DeviceBatch] = []
+        with unobserved():
+            batches: dict[torch.device, DeviceBatch] = defaultdict(DeviceBatch)
+            self._norms = self._start_norms(tensors, batches)
+            self._scalars = [self._start_scalar(number, item, batches) for number, item in enumerate(scalars)]
+            for device, batch in batches.items():
+                if is_being_captured(device):
+                    self.readable = False
+                else:
+                    batch.start()
+                    self._batches.append(batch)
+
+    def result(self) -> tuple[np.ndarray, list[float]]:
+        """The float64 norms and the scalars. The first call waits for each device once."""
+        while self._batches:
+            self._batches.pop().finish(self._norms, self._scalars)
+        return self._norms, self._scalars
+
+    def _start_norms(self, tensors: Sequence[Tensor], batches: dict[torch.device, DeviceBatch]) -> np.ndarray:
+        buffers: list[int] = []
+        held = []  # the kernel reads these by address, and some are copies
+        for number, tensor in enumerate(tensors):
+            plain = tensor if type(tensor) in PLAIN_TYPES else local(tensor)
+            values = plain if _is_ordinary(plain) else self._dense(plain)
+            if values is not None and values.is_cpu:
+                held.append(values)
+                buffers += values.data_ptr(), values.numel(), _CODES[values.dtype]
+                continue
+            buffers += _NOTHING
+            if values is not None:
+                batches[values.device].add_tensor(number, values)
+        return np.frombuffer(bytearray(_host_norms(buffers, torch.get_num_threads())))
+
+    def _start_scalar(self, number: int, scalar: Tensor, batches: dict[torch.device, DeviceBatch]) -> float:
+        values = scalar if _is_ordinary(scalar) else self._dense(scalar)
+        if values is None:
+            return 0.0
+        if values.is_cpu:
+            return float(values.item())
+        batches[values.device].add_scalar(number, values)
+        return 0.0
+
+    def _dense(self, tensor: Tensor) -> Tensor | None:
+        """Contiguous real values with the same norm, or None if there are none."""
+        values = readable(local(tensor))
+        if values is None:
+            self.readable = False
+            return None
+        if values.numel() == 0:
+            return None
+        if values.is_sparse:
+            values = values.values()
+        if values.is_complex():
+            values = torch.view_as_real(values)
+        if values.dtype not in (_CODES if values.is_cpu else _FOREACH_WIDTHS):
+            values = as_numbers(values, torch.float32)
+        if values.is_contiguous():
+            return values
+        # The order does not matter, so channels-last and transposed tensors need no copy.
+        return values.permute(sorted(range(values.dim()), key=values.stride, reverse=True)).contiguous()
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    """Whether a tensor can be read as it is. Nearly all can, so this has to be quick."""
+    if type(tensor) not in PLAIN_TYPES or (width := _FOREACH_WIDTHS.get(tensor.dtype)) is None:
+        return False
+    return has_memory(tensor, tensor.numel(), width) and tensor.is_contiguous() and not tensor.is_nested
+
+
+class DeviceBatch:
+    """One device's share: a foreach call for each dtype, and one copy to the host."""
+
+    def __init__(self) -> None:
+        self._tensors: dict[torch.dtype, dict[int, Tensor]] = defaultdict(dict)
+        self._scalars: dict[torch.dtype, dict[int, Tensor]] = defaultdict(dict)
+        self._sections: list[tuple[str, list[int]]] = []
+        self._copy: HostCopy | None = None
+
+    def add_tensor(self, number: int, values: Tensor) -> None:
+        if values.numel():  # an empty one would take the whole call off its fast path
+            self._tensors[values.dtype][number] = values
+
+    def add_scalar(self, number: int, value: Tensor) -> None:
+        self._scalars[value.dtype][number] = value.reshape(())
+
+    def launch(self) -> Tensor:
+        """Every section's numbers, one after another, still on the device."""
+        results = []
+        for dtype, group in self._tensors.items():
+            tensors = list(group.values())
+            real = widest_float(tensors[0].device)
+            results.append(torch.stack(torch._foreach_norm(tensors, 2, dtype=real)))
+            self._sections.append(("norms", list(group)))
+            if real == torch.float32 or dtype == torch.float64:  # squares may leave the range
+                results.append(torch.stack(torch._foreach_norm(tensors, math.inf)).to(real))
+                self._sections.append(("peaks", list(group)))
+        for group in self._scalars.values():
+            stacked = torch.stack(list(group.values()))
+            results.append(stacked.to(widest_float(stacked.device)))
+            self._sections.append(("scalars", list(group)))
+        self._tensors.clear()
+        self._scalars.clear()
+        return torch.cat(results)
+
+    def start(self) -> None:
+        if self._tensors or self._scalars:
+            self._copy = HostCopy(self.launch())
+
+    def finish(self, norms: np.ndarray, scalars: list[float]) -> None:
+        if self._copy is None:
+            return
+        data = self._copy.result()
+        for kind, numbers in self._sections:
+            values, data = data[: len(numbers)], data[len(numbers) :]
+            if kind == "norms":
+                norms[numbers] = values
+            elif kind == "peaks":
+                # The largest magnitude is a lower bound that cannot overflow or underflow.
+                known = norms[numbers]
+                norms[numbers] = np.where(np.isinf(known), values, np.maximum(known, values))
+            else:
+                for number, value in zip(numbers, values.tolist(), strict=True):
+                    scalars[number] = value
