@@ -1,0 +1,1 @@
+"""Checks and recorders, one per file."""

@@ -1,0 +1,98 @@
+"""Reads the loss's end of the autograd graph."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from typing import Any
+
+from torch import Tensor
+
+Node = Any
+
+RESHAPES = frozenset(
+    {"View", "UnsafeView", "ReshapeAlias", "Reshape", "Clone", "ToCopy", "Alias", "Squeeze", "Unsqueeze"}
+)
+REORDERS = RESHAPES | {"Transpose", "Permute", "T", "Slice", "Select", "Index", "IndexSelect"}
+LAYERS = frozenset({"Addmm", "Mm", "Bmm", "Linear", "Convolution", "Embedding", "AccumulateGrad"})
+_MOST_NODES = 400
+
+
+@lru_cache(maxsize=1024)
+def _kind(name: str) -> str:
+    return re.sub(r"Backward\d*$", "", name)
+
+
+def kind(node: Node) -> str:
+    """`Softmax` for a SoftmaxBackward0."""
+    return _kind(type(node).__name__)
+
+
+def inputs(node: Node) -> list[Node]:
+    return [earlier for earlier, _ in node.next_functions if earlier is not None]
+
+
+def shape(node: Node, number: int = 0) -> tuple[int, ...] | None:
+    """The shape of the node's result."""
+    try:
+        return tuple(node._input_metadata[number].shape)
+    except (AttributeError, IndexError, RuntimeError):
+        return None
+
+
+def signed(number: int) -> int:
+    """Nodes give their saved integers without a sign."""
+    return number - (1 << 64) if number >= 1 << 63 else number
+
+
+def keep_integers(tensor: Tensor) -> Tensor | None:
+    """Packs a graph that is only ever read, so that it holds no activations."""
+    return None if tensor.is_floating_point() and tensor.dim() > 1 else tensor.detach()
+
+
+def unpack(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+def saved(node: Node, name: str) -> Tensor | None:
+    """A tensor that the node has saved, unless reading it would start a recompute or a reload."""
+    try:
+        hook = getattr(node, f"_raw_saved_{name}").unpack_hook
+        return getattr(node, f"_saved_{name}") if hook in (None, unpack) else None
+    except (AttributeError, RuntimeError, TypeError):
+        return None
+
+
+def loss_nodes(outputs: Iterable[Any]) -> list[Node]:
+    """The nodes from these outputs down to the first layers with weights, nearest first."""
+    found = {node: None for output in outputs if (node := getattr(output, "grad_fn", None)) is not None}
+    queue = list(found)
+    for node in queue:
+        if len(queue) < _MOST_NODES and kind(node) not in LAYERS:
+            fresh = [earlier for earlier in dict.fromkeys(inputs(node)) if earlier not in found]
+            found.update(dict.fromkeys(fresh))
+            queue += fresh
+    return queue
+
+
+def chain(node: Node, through: frozenset[str]) -> Iterator[Node]:
+    """The node and what it is made from, up to and with the first node that is not one of `through`."""
+    for _ in range(32):
+        yield node
+        earlier = inputs(node)
+        if kind(node) not in through or not earlier:
+            return
+        # Addmm takes the bias first.
+        node = node.next_functions[1][0] if kind(node) == "Addmm" else earlier[0]
+        if node is None:
+            return
+
+
+def origin(node: Node, through: frozenset[str] = REORDERS) -> Node:
+    return [*chain(node, through)][-1]
+
+
+def is_opaque(node: Node) -> bool:
+    """Whether it stands for a compiled graph or for an autograd.Function."""
+    return hasattr(node, "_forward_cls")

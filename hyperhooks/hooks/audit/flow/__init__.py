@@ -1,0 +1,1 @@
+"""Checks that gradients reach every part that is meant to learn."""

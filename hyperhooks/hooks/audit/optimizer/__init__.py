@@ -1,0 +1,1 @@
+"""Follows gradients from backward to the weights that they should change."""

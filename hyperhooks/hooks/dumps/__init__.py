@@ -1,0 +1,1 @@
+"""The presets that record what runs: statistics, values, structure and kernels."""

@@ -1,0 +1,54 @@
+"""Finds buffers that never change and yet differ between replicas, such as a random projection."""
+
+from __future__ import annotations
+
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from hyperhooks.events import Root
+from hyperhooks.findings import Finding
+from hyperhooks.hooks.ranks.codes import BUFFERS
+from hyperhooks.hooks.ranks.data import Pair
+from hyperhooks.hooks.ranks.prints import Prints, gaps
+from hyperhooks.tensors.unwrap import is_distributed
+
+_MOST_BUFFERS = 1024
+Readings = dict[str, list[float]]
+
+
+def read_buffers(root: Root) -> Readings:
+    """Each buffer's size and prints. A single integer is a counter or an id, and is left out."""
+    found = (
+        (f"{name}.{key}".lstrip("."), buffer)
+        for name, module in root.named_modules()
+        for key, buffer in module._buffers.items()
+        if buffer is not None and not is_distributed(buffer) and "expert" not in f"{name}.{key}".lower()
+        if not hasattr(buffer, "materialize") and (buffer.is_floating_point() or buffer.numel() > 1)
+    )
+    buffers = dict(islice(found, _MOST_BUFFERS))
+    prints = Prints(list(buffers.values())).read().tolist()
+    return {name: [buffer.numel(), *row] for (name, buffer), row in zip(buffers.items(), prints, strict=True)}
+
+
+def unchanged(before: Readings, now: Readings) -> Readings:
+    return {name: row for name, row in now.items() if before.get(name) == row}
+
+
+def compare_buffers(mine: Readings, theirs: Readings, pair: Pair, step: int) -> Finding | None:
+    alike = [name for name, row in mine.items() if name in theirs and theirs[name][0] == row[0]]
+    names = [name for name in alike if gaps(np.array(mine[name]), np.array(theirs[name])).any()]
+    if not names:
+        return None
+    more = f" and {len(names) - 1:,} more" if names[1:] else ""
+    facts: dict[str, Any] = {**pair.facts, "buffers": names[:20]}
+    return BUFFERS.finding(
+        f"{pair} hold different values in the buffer {names[0]}{more}, which training does not change.",
+        step=step,
+        phase="forward",
+        owner_fqn=names[0],
+        facts=facts,
+        remediation="build it from the same seed on every rank, or broadcast it. FSDP never synchronises "
+        "buffers, and DDP does not with broadcast_buffers=False.",
+    )

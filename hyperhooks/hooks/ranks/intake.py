@@ -1,0 +1,91 @@
+"""Fingerprints this rank's batches, both as the loader gives them and as the models get them."""
+
+from __future__ import annotations
+
+import zlib
+from collections import deque
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from hyperhooks.events import BackwardEnd, Batch, Mode, RootCall
+from hyperhooks.hooks.ranks.feed import Feed, Pass, tensors_in
+from hyperhooks.hooks.ranks.prints import Prints, pack
+
+_MOST_CALLS = 8
+
+
+class Digests(NamedTuple):
+    """What one step trained on."""
+
+    step: int
+    inputs: int | None
+    batch: int | None
+    """None unless the model got all of it: a loop may load the global batch, and take its own slice."""
+    loss: float | None
+    chance: int | None
+    """Of torch's random state; None if nothing was drawn since the last step."""
+
+
+def _random_state(device: torch.device) -> int:
+    on_host = device.type in ("cpu", "meta")
+    state = torch.get_rng_state() if on_host else torch.get_device_module(device).get_rng_state(device)
+    return zlib.crc32(state.numpy().tobytes())
+
+
+def _is_all_of(batch: torch.Size, given: torch.Size) -> bool:
+    # Not exactly all, since a language model's input lacks the last token.
+    return batch[:1] == given[:1] and 0.8 * batch.numel() <= given.numel() <= batch.numel()
+
+
+class Intake:
+    def __init__(self) -> None:
+        self.feed = Feed(hash_rows=True)
+        self.recording = True
+        self._inputs: list[Prints] = []
+        self._shapes: list[torch.Size] = []
+        self._device = torch.device("cpu")
+        self._batches: deque[tuple[Pass, Prints, torch.Size]] = deque(maxlen=_MOST_CALLS)
+        self._feeder: Pass | None = None
+        self._chance: int | None = None
+
+    def add_batch(self, event: Batch) -> None:
+        current = self.feed.add_batch(event)
+        if self.recording and current is not None and (tensors := tensors_in(event.batch)):
+            self._batches.append((current, Prints(tensors), max(tensors, key=torch.Tensor.numel).shape))
+
+    def add_call(self, event: RootCall) -> None:
+        self.feed.add_call(event)
+        if not self.recording or event.mode is not Mode.TRAIN or len(self._inputs) >= _MOST_CALLS:
+            return
+        if tensors := tensors_in((event.args, event.kwargs)):
+            if not self._inputs:
+                self._shapes, self._device = [tensor.shape for tensor in tensors], tensors[0].device
+            self._inputs.append(Prints(tensors))
+
+    def add_backward(self, event: BackwardEnd) -> None:
+        self._feeder = self.feed.add_backward(event)
+
+    def start_step(self) -> None:
+        self._inputs, self._shapes = [], []
+
+    def digests(self, step: int, loss: float | None) -> Digests:
+        inputs = hash(tuple(prints.digest() for prints in self._inputs)) if self._inputs else None
+        fed = [(prints, shape) for source, prints, shape in self._batches if source is self._feeder]
+        self._batches.clear()
+        whole = fed and any(_is_all_of(fed[-1][1], shape) for shape in self._shapes)
+        earlier, self._chance = self._chance, _random_state(self._device)
+        chance = None if earlier == self._chance else self._chance
+        return Digests(step, inputs, fed[-1][0].digest() if whole else None, loss, chance)
+
+    def describe(self, with_rows: bool) -> dict[str, Any]:
+        first, latest = self.feed.first, self.feed.latest
+        found: dict[str, Any] = {"shares": latest.shares if latest else 1}
+        if latest is not None and latest.stock:
+            found["sampler"] = {**latest.settings, "batch": latest.seen, "batches": latest.batches}
+        if with_rows and first is not None and first.rows:
+            found["rows"] = pack(first.rows, np.uint32)
+            found |= {"last_rows": first.last_rows, "independent": first.independent}
+            found["complete"] = first.complete and len(first.rows) >= first.last_rows * first.seen
+        return found

@@ -1,0 +1,83 @@
+"""Measures a rank's own numbers before a reduction mixes them with the other ranks'.
+
+The measurements stay on the device, and are read only once a NaN has turned up.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from hyperhooks.events import Root
+from hyperhooks.tensors.nested import flatten
+from hyperhooks.tensors.norms import Norms
+
+_MOST_MARKS = 16_384
+Guarded = Callable[[Callable[[Any], None]], Callable[[Any], None]]
+"""Makes a function of ours fit to be called by autograd: it cannot raise, and is never compiled."""
+
+
+@dataclass(slots=True)
+class Edge:
+    """A tensor between two blocks. A bad value is its maker's, and a bad gradient its user's."""
+
+    maker: str | None = None
+    user: str | None = None
+    crosses_ranks: bool = False
+    """It enters or leaves a pipeline stage."""
+
+
+@dataclass(slots=True)
+class Mark:
+    phase: str
+    norms: Norms
+    root: Root | None = None
+    edge: Edge | None = None
+    names: Sequence[str] = field(default=())
+    """Of the parameters, if it is their gradients that were measured."""
+
+    def bad(self) -> np.ndarray:
+        return ~np.isfinite(self.norms.result()[0])
+
+
+class Marks:
+    def __init__(self, guarded: Guarded) -> None:
+        self.taken: list[Mark] = []
+        self._guarded = guarded
+        self._last: tuple[int, weakref.ref[Tensor], Edge] | None = None
+
+    def clear(self) -> None:
+        self.taken, self._last = [], None
+
+    def add(self, phase: str, tensors: Sequence[Tensor], root: Root | None = None, **place: Any) -> None:
+        if len(self.taken) < _MOST_MARKS:
+            self.taken.append(Mark(phase, Norms(tensors), root, **place))
+
+    def edge(self, value: Any, root: Root) -> Edge:
+        """Watch the first floating tensor in `value`. Later ones may be masks, which rightly hold -inf."""
+        tensor = next((t for _, t in flatten(value, 8) if t.is_floating_point() and not t.is_nested), None)
+        if tensor is None:
+            return Edge()
+        if self._last is not None and self._last[1]() is tensor and self._last[0] == tensor._version:
+            return self._last[2]
+        edge = Edge()
+        self.add("forward", [tensor], root, edge=edge)
+        if tensor.grad_fn is not None:
+            self._last = (tensor._version, weakref.ref(tensor), edge)
+            number = tensor.output_nr
+
+            def reached(gradients: Sequence[Tensor | None]) -> None:
+                if (gradient := gradients[number]) is not None:
+                    self.add("backward", [gradient], root, edge=edge)
+
+            tensor.grad_fn.register_prehook(self._guarded(reached))
+        return edge
+
+    def first_bad(self, forward: bool) -> tuple[int, Mark] | None:
+        marks = (item for item in enumerate(self.taken) if forward or item[1].phase != "forward")
+        return next((item for item in marks if item[1].bad().any()), None)

@@ -1,0 +1,169 @@
+"""Records what a run is made of: versions, optimizers, the module tree and what is trained."""
+
+from __future__ import annotations
+
+import math
+import os
+import platform
+import re
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+import hyperhooks
+from hyperhooks.collector.context import Context
+from hyperhooks.events import Event, Hook, Root, RunState, Wake
+from hyperhooks.tensors import kernel_name
+
+_PACKAGES = ("torch", "numpy", "accelerate", "transformers", "lightning", "peft", "trl", "deepspeed")
+_SECRET_NAME = re.compile("token$|key|secret|passw|auth|credential", re.IGNORECASE)
+_SETTING_WORD = re.compile(r"[a-z][a-z_]{0,22}\d{0,2}")
+
+
+def plain_settings(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The numbers, switches and short words among `values`. Other text could be a secret or a path."""
+    secrets = set(os.environ.values())
+
+    def is_plain(name: str, value: Any) -> bool:
+        if isinstance(value, str):
+            return (
+                bool(_SETTING_WORD.fullmatch(value))
+                and not _SECRET_NAME.search(name)
+                and value not in secrets
+            )
+        if isinstance(value, tuple):
+            return len(value) <= 8 and all(isinstance(item, (int, float)) for item in value)
+        return isinstance(value, (int, float))
+
+    public = ((name, value) for name, value in values.items() if isinstance(name, str) and name[:1] != "_")
+    return {name: value for name, value in public if is_plain(name, value)}
+
+
+def _size(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None or hasattr(tensor, "materialize") else math.prod(tensor.shape)
+
+
+def _tree(root: Root) -> dict[str, Any]:
+    modules = [
+        {"name": name, "class": type(module).__name__, "settings": plain_settings(vars(module))}
+        for name, module in root.named_modules()
+    ]
+    parameters = [
+        {
+            "name": param.name,
+            "names": param.names,
+            "shape": list(tensor.shape) if _size(tensor) else [],
+            "dtype": str(tensor.dtype).removeprefix("torch."),
+            "trainable": tensor.requires_grad,
+        }
+        for param in root.parameters
+        if (tensor := param.tensor) is not None
+    ]
+    config = vars(root.module).get("config")
+    return {
+        "root": root.name,
+        "wrappers": sorted(root.wrappers),
+        "compiled": sorted(root.compiled),
+        "config": plain_settings(vars(config)) if hasattr(config, "__dict__") else {},
+        "modules": modules,
+        "parameters": parameters,
+    }
+
+
+def _uses_tf32(run: RunState) -> bool:
+    """Whether float32 matmuls or convolutions keep only ten bits of their operands."""
+    if not torch.cuda.is_initialized():
+        return False
+    by_cudnn = (torch.nn.modules.conv._ConvNd, torch.nn.RNNBase)
+    convolves = any(isinstance(module, by_cudnn) for root in run.roots for _, module in root.named_modules())
+    try:
+        return torch.get_float32_matmul_precision() != "highest" or (
+            convolves and torch.backends.cudnn.allow_tf32
+        )
+    except RuntimeError:  # these getters refuse once the newer `fp32_precision` switches have been used
+        return torch.backends.cuda.matmul.fp32_precision == "tf32" or convolves
+
+
+class SetupHook(Hook):
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        self._config = config
+        self._trees: dict[str, dict[str, Any]] = {}
+        self._parts: dict[tuple[str, str], dict[str, Any]] = {}
+        self._trained: set[tuple[str, str]] = set()
+        self._described = False
+
+    def on_wake(self, event: Wake, context: Context) -> None:
+        if event.reasons == {"evaluation"}:
+            context.sleep()
+
+    def on_backward_end(self, event: Event, context: Context) -> None:
+        self._describe(context)
+
+    def on_final_gradients(self, event: Event, context: Context) -> None:
+        self._describe(context)
+
+    def on_run_end(self, event: Event, context: Context) -> None:
+        if not self._described:
+            self._describe(context)
+
+    def _describe(self, context: Context) -> None:
+        run = context.run
+        # A model whose forward cannot be seen is known to train only by its gradients.
+        roots = [r for r in run.roots if r.has_name or any(p.gradient is not None for p in r.parameters)]
+        for root in roots or run.roots:
+            if root.module is not None:
+                self._trees[root.name] = self._trees.get(root.name) or _tree(root)
+                self._count(root)
+        if not self._described:
+            context.note("setup", self._setup(run))
+        context.note("modules", list(self._trees.values()))
+        context.note("trained", list(self._parts.values()))
+        self._described = True
+        context.sleep()
+
+    def _count(self, root: Root) -> None:
+        parts: dict[tuple[str, str], dict[str, Any]] = {}
+        for param in root.parameters:
+            if param.trainable:
+                self._trained.add((root.name, param.name))
+            empty = {"root": root.name, "part": param.part, "trainable": 0, "total": 0}
+            part = parts.setdefault((root.name, param.part), empty)
+            part["total"] += _size(param.tensor)
+            part["trainable"] += _size(param.tensor) * ((root.name, param.name) in self._trained)
+        self._parts.update(parts)
+
+    def _setup(self, run: RunState) -> dict[str, Any]:
+        versions = {name: str(getattr(sys.modules.get(name), "__version__", "")) for name in _PACKAGES}
+        optimizers = [
+            {
+                "class": type(optimizer).__name__,
+                "groups": [
+                    {**plain_settings(group), "tensors": len(group["params"])}
+                    for group in optimizer.param_groups[:64]
+                ],
+            }
+            for optimizer in list(run.optimizers)[:16]
+        ]
+        return {
+            "versions": {
+                "python": platform.python_version(),
+                "hyperhooks": hyperhooks.__version__,
+                **{name: version for name, version in versions.items() if version},
+            },
+            "kernel": kernel_name(),
+            "script": os.path.basename(sys.argv[0]) if sys.argv else "",
+            "trainer": run.trainer.name if run.trainer else None,
+            "world_size": run.world_size,
+            "first_step": run.first_step,
+            "torch": {
+                "seed": torch.initial_seed(),
+                "threads": torch.get_num_threads(),
+                "default_dtype": str(torch.get_default_dtype()).removeprefix("torch."),
+                "tf32": _uses_tf32(run),
+                "deterministic": torch.are_deterministic_algorithms_enabled(),
+            },
+            "optimizers": optimizers,
+            "config": self._config,
+        }

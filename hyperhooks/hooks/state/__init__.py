@@ -1,0 +1,1 @@
+"""Checks on saves, loads and resumes, and the recorder behind the `state` preset."""

@@ -1,0 +1,227 @@
+"""An average of the weights whose increments round away in its 16-bit dtype."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hyperhooks.collector.context import Context
+from hyperhooks.events import Event, Hook, Param
+from hyperhooks.events.state import Scope
+from hyperhooks.findings import Code, Finding, Severity
+from hyperhooks.hooks.state.copies import Copy, find_copies
+from hyperhooks.hooks.state.prints import combined, take_prints
+from hyperhooks.hooks.state.slots import listed
+from hyperhooks.hooks.state.snapshots import held_by
+from hyperhooks.tensors.measure import local
+from hyperhooks.tensors.unwrap import PLAIN_TYPES, dtype_name
+
+CHECK = "ema-stalled"
+STALLED = Code(
+    CHECK,
+    Severity.WARNING,
+    "what is evaluated or shipped stays near the weights that the average began with.",
+)
+_AVERAGE_NAME = re.compile(r"(?<![a-z])(ema|swa)|ema(?![a-z])|averag|avg|shadow|polyak", re.IGNORECASE)
+_SEARCH_STEPS = (2, 16, 128)
+_MOST_PAIRS = 16
+_MOST_RIVALS = 64
+_SAMPLE = 1024
+_SURE_WINDOW = 128
+_SHORTEST_WINDOW = 4
+
+
+class Sample(NamedTuple):
+    steps: int
+    average: np.ndarray
+    weights: np.ndarray
+    versions: list[int]
+    addresses: list[int]
+    checksum: int
+    """Of the whole copy, in which a value that started at zero may be all that moves."""
+
+
+@dataclass
+class _Average:
+    pairs: dict[str, Param]
+    dtype: torch.dtype
+    weights: list[str]
+    """The copy's keys, but for statistics that a forward pass changes."""
+    samples: list[Sample] = field(default_factory=list)
+    finding: Finding | None = None
+
+
+def _sample(tensors: list[Tensor], size: int) -> list[np.ndarray]:
+    """The same few places of each, brought to the host in one copy."""
+    parts = []
+    for tensor in tensors:
+        shard = local(tensor).detach()
+        places = torch.arange(min(size, shard.numel()), device=shard.device) * max(1, shard.numel() // size)
+        parts.append(shard.take(places).float().to(local(tensors[0]).device))
+    return np.split(torch.cat(parts).cpu().numpy(), np.cumsum([len(part) for part in parts])[:-1])
+
+
+def _is_readable(tensor: Tensor | None) -> bool:
+    shard = None if tensor is None else local(tensor)
+    if shard is None or type(shard) not in PLAIN_TYPES or shard.is_meta or shard.layout != torch.strided:
+        return False
+    return shard.numel() > 0 and shard.untyped_storage().nbytes() > 0
+
+
+def _pair_up(copy: Copy, parameters: list[Param]) -> dict[str, Param]:
+    """Some of the copy's matrices, each with the trained one whose values are near."""
+    by_shape = defaultdict(list)
+    for param in parameters:
+        if _is_readable(tensor := param.tensor) and tensor is not None and tensor.dim() > 1:
+            by_shape[local(tensor).shape].append(param)
+    keys = [key for key, tensor in copy.items() if _is_readable(tensor) and local(tensor).shape in by_shape]
+    pairs = {}
+    for key in keys[:: math.ceil(len(keys) / _MOST_PAIRS) or 1]:
+        alike = by_shape[local(copy[key]).shape]
+        rivals = [param for param in alike if key.endswith(param.name)] or alike[:_MOST_RIVALS]
+        own, *others = _sample([copy[key], *(param.tensor for param in rivals)], 64)  # type: ignore[list-item]
+        distances = [float(np.linalg.norm(own - other)) for other in others]
+        nearest = int(np.argmin(distances))
+        if distances[nearest] < np.linalg.norm(own):
+            pairs[key] = rivals[nearest]
+    return pairs
+
+
+def stuck_share(old: Sample, new: Sample, dtype: torch.dtype) -> float | None:
+    """Of the values that had a clear way to go all the time, the share that has not moved.
+
+    None if there are too few. Values that are very far behind are left out: they move even in a stall.
+    """
+    limits = torch.finfo(dtype)
+    with np.errstate(all="ignore"):
+        spacing = limits.eps * 2 ** np.floor(np.log2(np.maximum(np.abs(old.average), limits.tiny)))
+        before, after = (old.weights - old.average) / spacing, (new.weights - old.average) / spacing
+        behind = (before * after > 0) & (np.minimum(abs(before), abs(after)) >= 4)
+        behind &= np.maximum(abs(before), abs(after)) <= 48
+        # Even a fast average rests a few spacings away from weights that have settled.
+        is_telling = behind.sum() >= 12 and (behind & (abs(after) >= 12)).sum() >= 4
+    return float(np.mean(new.average[behind] == old.average[behind])) if is_telling else None
+
+
+class AverageHook(Hook):
+    checks = (CHECK,)
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self._averages: dict[str, _Average] = {}
+        self._due = _SEARCH_STEPS[0]
+
+    def on_step_start(self, event: Event, context: Context) -> None:
+        steps = context.run.steps
+        if steps < self._due:
+            return
+        run = context.run
+        trained = {id(tensor) for optimizer in list(run.optimizers) for tensor in held_by(optimizer)}
+        parameters = [
+            param
+            for root in run.roots
+            for param in root.parameters
+            if (id(param.tensor) in trained if trained else root.trained) and param.trainable
+        ]
+        copies = find_copies(self._scope(), trained or {id(param.tensor) for param in parameters})
+        self._averages = {path: known for path, known in self._averages.items() if path in copies}
+        for path, copy in copies.items():
+            if path not in self._averages and (pairs := _pair_up(copy, parameters)):
+                weights = [
+                    key for key in copy if key in pairs or key.endswith(("weight", "bias")) or key.isdigit()
+                ]
+                self._averages[path] = _Average(pairs, copy[next(iter(pairs))].dtype, weights)
+            if path in self._averages:
+                self._look(path, copy, context)
+        if self._averages:
+            self._due = steps + max(4, steps // 4)
+        else:
+            self._due = next((step for step in _SEARCH_STEPS if step > steps), 2 * steps)
+            context.skip("no 16-bit copy of the weights was found among the script's variables")
+
+    def _look(self, path: str, copy: Copy, context: Context) -> None:
+        average = self._averages[path]
+        own = [copy.get(key) for key in average.pairs]
+        weights = [param.tensor for param in average.pairs.values()]
+        if not all(
+            _is_readable(a) and _is_readable(b) and local(a).shape == local(b).shape  # type: ignore[arg-type]
+            for a, b in zip(own, weights, strict=True)
+        ):
+            del self._averages[path]
+            return
+        tensors: list[Tensor] = [*own, *weights]  # type: ignore[list-item]
+        values = np.split(np.concatenate(_sample(tensors, _SAMPLE)), 2)
+        shards = [local(tensor) for tensor in tensors[: len(own)]]
+        versions = [
+            0 if t.is_inference() else t._version + shard._version
+            for t, shard in zip(tensors, shards, strict=False)
+        ]
+        checksum = combined(take_prints(copy.get(key) for key in average.weights))
+        addresses = [shard.data_ptr() for shard in shards]
+        new = Sample(context.run.steps, values[0], values[1], versions, addresses, checksum)
+        # The window is the later half of the run, since an average may follow closely while it warms up.
+        earlier = [sample for sample in average.samples if sample.steps <= new.steps // 2]
+        average.samples = [*earlier[-1:], *average.samples[len(earlier) :], new]
+        if new.steps - average.samples[0].steps >= _SHORTEST_WINDOW:
+            self._judge(path, average, context)
+
+    def _judge(self, path: str, average: _Average, context: Context) -> None:
+        old, new = average.samples[0], average.samples[-1]
+        unchanged = float(np.mean(old.average == new.average))
+        replaced = any(sample.addresses != old.addresses for sample in average.samples)
+        updated = (old.checksum, old.versions) != (new.checksum, new.versions) or (
+            replaced and _AVERAGE_NAME.search(path)
+        )
+        stuck = stuck_share(old, new, average.dtype)
+        if stuck is None and unchanged > 0.5:
+            context.skip("the weights have not yet moved far enough from their 16-bit copy to tell")
+            return
+        context.passed()
+        average.finding = None
+        if (
+            stuck is not None
+            and stuck >= 0.98
+            and unchanged > 0.5
+            and (updated or _AVERAGE_NAME.search(path))
+        ):
+            average.finding = _describe(path, average, unchanged, bool(updated))
+            if new.steps - old.steps >= _SURE_WINDOW:
+                context.report(average.finding)
+
+    def on_run_end(self, event: Event, context: Context) -> None:
+        for average in self._averages.values():
+            if average.finding is not None:
+                context.report(average.finding)
+
+
+def _describe(path: str, average: _Average, unchanged: float, updated: bool) -> Finding:
+    names = [param.name for param in average.pairs.values()]
+    dtype, steps = dtype_name(average.dtype), average.samples[-1].steps - average.samples[0].steps
+    cause = (
+        f"It is updated, but the increments are under half the spacing of {dtype} and round away."
+        if updated
+        else "No update of it was seen: it may not have begun yet."
+    )
+    root = next(iter(average.pairs.values())).root
+    return STALLED.finding(
+        f"`{path}`, a {dtype} average of {listed(names)}, does not follow the weights: "
+        f"{unchanged:.0%} of its values stayed the same over {steps:,} steps.\n{cause}",
+        severity=Severity.WARNING if updated else Severity.INFO,
+        phase="update",
+        owner_fqn=path,
+        facts={
+            "dtype": dtype,
+            "unchanged": unchanged,
+            "model": root.name,
+            "parameters": names,
+            "copies": list(average.pairs),
+        },
+        remediation="keep the average in float32, and cast it only to evaluate or export it.",
+    )

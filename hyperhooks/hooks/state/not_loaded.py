@@ -1,0 +1,212 @@
+"""Weights that a lenient load missed, though the file has them under another name."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.nn import Module, ModuleDict
+
+from hyperhooks.collector.context import Context
+from hyperhooks.events import Event, Hook, Mode, RootCall, RunEnd
+from hyperhooks.events.state import StateRead, WeightsLoaded
+from hyperhooks.findings import Code, Finding, Severity
+from hyperhooks.hooks.state.prints import Print, take_prints
+from hyperhooks.hooks.state.renames import Renaming, find_renamings, may_be_meant
+from hyperhooks.hooks.state.slots import Slot, at, common_owner, listed, slots_in
+from hyperhooks.tensors.measure import local
+
+CHECK = "checkpoint-not-loaded"
+NOT_LOADED = Code(
+    CHECK,
+    Severity.ERROR,
+    "these weights start from scratch, and the load raised nothing.",
+    explains=("resume-mismatch", "uninitialized-tensor"),
+)
+_MOST_OPEN_LOADS = 16
+_MOST_SEARCHES = 64
+
+
+@dataclass
+class _Missed:
+    key: str
+    stored_as: str
+    before: Print | None
+    stored: Print | None
+    meant: bool
+
+    def was_written(self, now: Print | None) -> bool:
+        """Whether the script has since put the file's values there, or any of its own."""
+        if now is None or self.before is None:
+            return False
+        comparable = (now.dtype, now.numel) == (self.before.dtype, self.before.numel)
+        changed = comparable and now.checksum != self.before.checksum
+        return changed or (self.stored is not None and now.resembles(self.stored))
+
+
+@dataclass
+class _Load:
+    model: str
+    source: str | None
+    missed: dict[Slot, _Missed]
+    total: int
+
+
+def _address(tensor: object) -> int:
+    try:
+        return local(tensor, wait=False).data_ptr() if isinstance(tensor, Tensor) else 0
+    except (RuntimeError, ValueError):  # sparse, or lazy
+        return 0
+
+
+def _shape(value: object) -> tuple[int, ...] | None:
+    return tuple(value.shape) if isinstance(value, Tensor) and not hasattr(value, "materialize") else None
+
+
+def _is_choice_by_key(model: Module, renaming: Renaming) -> bool:
+    """Whether the renamed part is a key of a ModuleDict, such as another task's head or adapter."""
+    rule, path = renaming.rule, next(iter(renaming.pairs)).split(".")
+    if len(rule.old) != 1 or len(rule.new) != 1 or rule.leading:
+        return False
+    return isinstance(dict(model.named_modules()).get(".".join(path[: path.index(rule.new[0])])), ModuleDict)
+
+
+def _rests_on_shapes(renaming: Renaming) -> bool:
+    """Whether the names alone are too little evidence. `from_pretrained` does not tell the shapes."""
+    modules = {key.rpartition(".")[0] for key in renaming.pairs}
+    return bool(renaming.rule.old and renaming.rule.new) and len(modules) < 3
+
+
+class NotLoadedHook(Hook):
+    checks = (CHECK,)
+    modes = (Mode.TRAIN, Mode.EVAL)
+
+    def __init__(self) -> None:
+        self._file: dict[str, tuple[int, ...] | None] = {}
+        """The keys of the last file that was read, of which a script may pass on only some."""
+        self._filled: set[int] = set()
+        """Where its tensors lie. After `assign=True` or a read in place, they are the model's own."""
+        self._loads: list[_Load] = []
+        self._settled: list[Finding] = []
+        self._searches = 0
+
+    def on_state_read(self, event: StateRead, context: Context) -> None:
+        entries = event.contents().weights
+        if any(entry.key.endswith("weight") for entry in entries):
+            self._file = {entry.key: entry.shape for entry in entries}
+            self._filled = {0, *(_address(entry.tensor) for entry in entries)}
+
+    def on_weights_loaded(self, event: WeightsLoaded, context: Context) -> None:
+        context.passed()
+        file, self._file = self._file, {}
+        if not (event.missing or file or self._loads):
+            return
+        slots = {key: (slot, tensor) for key, slot, tensor in slots_in(event.module)}
+        given = event.given or {}
+        skipped = set(event.missing)
+        # Laying the file over the model's own state dict makes even a strict load lenient.
+        for key, (_, tensor) in slots.items() if file else ():
+            if (address := _address(tensor)) not in self._filled and address == _address(given.get(key)):
+                skipped.add(key)
+        reached = {id(tensor) for key, (_, tensor) in slots.items() if key not in skipped}
+        for slot, tensor in slots.values():
+            for load in self._loads if id(tensor) in reached else ():
+                load.missed.pop(slot, None)
+        missing = {key: _shape(tensor) for key, (_, tensor) in slots.items() if id(tensor) not in reached}
+        if missing and self._searches < _MOST_SEARCHES:
+            self._searches += 1
+            self._search(event, slots, missing, file)
+
+    def _search(
+        self,
+        event: WeightsLoaded,
+        slots: dict[str, tuple[Slot, Tensor]],
+        missing: dict[str, tuple[int, ...] | None],
+        file: dict[str, tuple[int, ...] | None],
+    ) -> None:
+        given = event.given or {}
+        unexpected = {
+            key: _shape(given.get(key))
+            for key in event.unexpected
+            if event.given is None or isinstance(given.get(key), Tensor)
+        }
+        # Batch norm makes up a counter that the state dict lacks, so torch does not list it as missing.
+        loaded = [key for key in slots if key not in missing and not key.endswith("num_batches_tracked")]
+        for unused in (unexpected, {key: shape for key, shape in file.items() if key not in slots}):
+            # A key that the file has under the model's own name was left out on purpose.
+            wanted = {key: shape for key, shape in missing.items() if unused is unexpected or key not in file}
+            missed = {}
+            for renaming in find_renamings(wanted, unused, loaded):
+                if event.given is None and _rests_on_shapes(renaming):
+                    continue
+                meant = _is_choice_by_key(event.module, renaming)
+                meant = meant or may_be_meant(renaming, missing, unused, list(slots))
+                for key, stored_as in renaming.pairs.items():
+                    slot, tensor = slots[key]
+                    stored = given.get(stored_as)
+                    prints = take_prints([tensor, stored if isinstance(stored, Tensor) else None])
+                    missed[slot] = _Missed(key, stored_as, prints[0], prints[1], meant)
+            if missed:
+                load = _Load(type(event.module).__name__, event.source, missed, len(slots))
+                self._loads = [*self._loads[-_MOST_OPEN_LOADS:], load]
+                return
+
+    def on_root_call(self, event: RootCall, context: Context) -> None:
+        for load in list(self._loads):
+            if any(slot.owner_id in event.call.root.nodes for slot in load.missed):
+                self._settle(load, context)
+
+    def on_backward_start(self, event: Event, context: Context) -> None:
+        while self._settled:
+            context.report(self._settled.pop(0))
+
+    def on_before_update(self, event: Event, context: Context) -> None:
+        # A compiled model is never seen to be called.
+        for load in list(self._loads):
+            if any(slot.name_in(context.run.roots) for slot in load.missed):
+                self._settle(load, context)
+        self.on_backward_start(event, context)
+
+    def on_run_end(self, event: RunEnd, context: Context) -> None:
+        for load in list(self._loads):
+            self._settle(load, context)
+        self.on_backward_start(event, context)
+        context.skip("no state dict was loaded while the run was watched")
+
+    def _settle(self, load: _Load, context: Context) -> None:
+        """Decided at the model's first use, since a second load or a copy by hand may still have come."""
+        self._loads.remove(load)
+        slots = [slot for slot in load.missed if slot.tensor is not None]
+        prints = take_prints(slot.tensor for slot in slots)
+        still = {
+            s: load.missed[s]
+            for s, now in zip(slots, prints, strict=True)
+            if not load.missed[s].was_written(now)
+        }
+        certain = {slot: missed for slot, missed in still.items() if not missed.meant}
+        if still:
+            names = [
+                slot.name_in(context.run.roots) or missed.key for slot, missed in (certain or still).items()
+            ]
+            self._settled.append(_describe(load, list((certain or still).values()), names, bool(certain)))
+
+
+def _describe(load: _Load, missed: list[_Missed], names: list[str], certain: bool) -> Finding:
+    first = missed[0]
+    message = (
+        f"The load{at(load.source)} skipped {len(missed):,} of the {load.total:,} tensors of {load.model}, "
+        f"which the checkpoint has under other names: {listed(names)}.\n"
+        f"For example, the model wants `{first.key}`, and the checkpoint has `{first.stored_as}`."
+    )
+    return NOT_LOADED.finding(
+        message if certain else f"{message}\nThat is as it should be if this part is meant to be new.",
+        severity=Severity.ERROR if certain else Severity.INFO,
+        phase="load",
+        owner_fqn=common_owner(names) or load.model,
+        facts={
+            "source": load.source,
+            "skipped": len(missed),
+            "keys": {m.key: m.stored_as for m in missed[:40]},
+        },
+        remediation="rename the keys before loading, and check the `missing_keys` that the load returns.",
+    )

@@ -1,0 +1,75 @@
+"""Fingerprints, by which a tensor is known again under another name, in another dtype or another launch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from hyperhooks.records import PACKED
+from hyperhooks.tensors.measure import measure
+from hyperhooks.tensors.transfer import Fetch
+
+# A cast to bfloat16 moves a value by at most 0.4%.
+_ROUNDING = 0.01
+
+
+class Print(NamedTuple):
+    """Of a tensor, or of this rank's shard of it."""
+
+    checksum: int
+    numel: int
+    dtype: str
+    norm: float
+    total: float
+    constant: float | None
+    """Its value, if all elements have the same."""
+    sketch: tuple[float, ...]
+
+    @property
+    def identity(self) -> tuple[int, int]:
+        return self.checksum, self.numel
+
+    def resembles(self, other: Print) -> bool:
+        """Whether the values are the same, but for a cast or a transposition."""
+        if self.numel != other.numel:
+            return False
+        if self.dtype != other.dtype:
+            return (
+                math.dist(self.sketch, other.sketch) <= _ROUNDING * self.norm >= abs(self.norm - other.norm)
+            )
+        return self.checksum == other.checksum or (
+            max(abs(self.norm - other.norm), abs(self.total - other.total) / 10) < 1e-7 * self.norm
+        )
+
+
+def take_prints(tensors: Iterable[Tensor | None]) -> list[Print | None]:
+    """None for a tensor that has no values. It waits for each device once."""
+    measured: list[Any] = [
+        (None, None) if tensor is None or hasattr(tensor, "materialize") else measure(tensor)
+        for tensor in tensors
+    ]
+    fetched = iter(Fetch([packed for _, packed in measured if isinstance(packed, Tensor)]).result())
+    prints: list[Print | None] = []
+    for info, packed in measured:
+        if packed is None or not info.numel:
+            prints.append(None)
+            continue
+        fields = PACKED.unpack(next(fetched) if isinstance(packed, Tensor) else packed)
+        low, high, total, squares, nan, inf, _, _, checksum, *sketch = fields
+        constant = low if low == high and not nan + inf else None
+        prints.append(
+            Print(checksum, info.numel, info.dtype, math.sqrt(squares), total, constant, tuple(sketch))
+        )
+    return prints
+
+
+def combined(prints: Iterable[Print | None]) -> int:
+    """One checksum for several tensors; 0 if there are none, or if they hold nothing but zeros."""
+    result = 0
+    for item in prints:
+        if item is not None and item.constant != 0:
+            result = (result * 0x9E3779B97F4A7C15 + item.checksum) % 2**64
+    return result

@@ -1,0 +1,167 @@
+"""Finds the renaming that turns a checkpoint's unused keys into a model's missing ones."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from difflib import SequenceMatcher
+from typing import NamedTuple
+
+Path = tuple[str, ...]
+Shapes = Mapping[str, tuple[int, ...] | None]
+"""By key. None fits any shape."""
+
+_MOST_RULES = 12
+_SAMPLED_KEYS = 24
+_MOST_CANDIDATES = 2000
+_OTHER_NAMES = {
+    "weight": ("gamma", "scale", "kernel", "embedding", "g", "w", "weight_orig"),
+    "bias": ("beta", "b"),
+}
+_HEAD = re.compile(
+    r"(?<!multi)(?<!multi_)head|classif|score|logit|predict|regress|pooler"
+    r"|^(fc|cls|out|outputs?|final|linear)$"
+)
+
+
+class Rule(NamedTuple):
+    """Where the model's keys have `new`, the checkpoint's have `old`."""
+
+    old: Path
+    new: Path
+    leading: bool
+    """Whether that is at the start of the keys."""
+
+    def sources(self, path: Path) -> Iterator[str]:
+        for start in range(1 if self.leading else len(path)):
+            if path[start : start + len(self.new)] == self.new:
+                yield ".".join((*path[:start], *self.old, *path[start + len(self.new) :]))
+
+
+class Renaming(NamedTuple):
+    rule: Rule
+    pairs: dict[str, str]
+    """The checkpoint's key for each of the model's."""
+
+
+def _path(key: str) -> Path:
+    return tuple(key.split("."))
+
+
+def _rule_between(old: Path, new: Path) -> Rule | None:
+    start = 0
+    while start < min(len(old), len(new)) - 1 and old[start] == new[start]:
+        start += 1
+    end = 0
+    while end < min(len(old), len(new)) - start and old[-1 - end] == new[-1 - end]:
+        end += 1
+    rule = Rule(old[start : len(old) - end], new[start : len(new) - end], start == 0)
+    if end == 0:
+        return rule if _is_respelt(rule) or _is_same_tensor(rule) else None
+    return rule if old != new and (rule.leading or max(len(rule.old), len(rule.new)) == 1) else None
+
+
+def _is_respelt(rule: Rule) -> bool:
+    old, new = (re.sub(r"[\W_]", "", "".join(side)).lower() for side in (rule.old, rule.new))
+    return old == new
+
+
+def _is_same_tensor(rule: Rule) -> bool:
+    """Whether two last segments are names of one thing: `gamma` and `weight`, `pos_emb` and `pos_embed`."""
+    if len(rule.old) != 1 or len(rule.new) != 1:
+        return False
+    (old,), (new,) = rule.old, rule.new
+    if old in _OTHER_NAMES.get(new, ()) or new in _OTHER_NAMES.get(old, ()):
+        return True
+    is_standard = any(name.startswith(("weight", "bias", "running")) for name in (old, new))
+    return not is_standard and SequenceMatcher(None, old, new).ratio() > 0.6
+
+
+def _fits(first: tuple[int, ...] | None, second: tuple[int, ...] | None) -> bool:
+    return first is None or second is None or first == second
+
+
+def _pairs(rule: Rule, missing: Shapes, unused: Shapes) -> dict[str, str]:
+    return {
+        key: source
+        for key, shape in missing.items()
+        for source in rule.sources(_path(key))
+        if source in unused and _fits(shape, unused[source])
+    }
+
+
+def _likely_rules(missing: Shapes, unused: Shapes) -> list[Rule]:
+    by_shape = defaultdict(list)
+    for key, shape in unused.items():
+        by_shape[shape].append(_path(key))
+    votes: Counter[Rule] = Counter()
+    for key in list(missing)[:: math.ceil(len(missing) / _SAMPLED_KEYS)]:
+        candidates = [*by_shape[missing[key]], *by_shape[None]][:_MOST_CANDIDATES]
+        votes.update(filter(None, (_rule_between(old, _path(key)) for old in candidates)))
+    return sorted(votes, key=lambda rule: (-votes[rule], len(rule.new), len(rule.old)))[:_MOST_RULES]
+
+
+def find_renamings(missing: Shapes, unused: Shapes, loaded: Collection[str]) -> list[Renaming]:
+    """The renamings, the one that explains most keys first."""
+    missing, unused = dict(missing), dict(unused)
+    found: list[Renaming] = []
+    loaded_shapes: Shapes = dict.fromkeys(loaded)
+    while missing and unused and len(found) < _MOST_RULES:
+        rules = _likely_rules(missing, unused)
+        # A rule that also leads from loaded keys to unused ones has found a second copy, such as an average.
+        copies = [rule for rule in rules if _pairs(rule, loaded_shapes, unused)]
+        prefixes = tuple(".".join(rule.old) + "." for rule in copies if rule.leading and not rule.new)
+        unused = {key: shape for key, shape in unused.items() if not key.startswith(prefixes)}
+        options = [Renaming(rule, _pairs(rule, missing, unused)) for rule in rules if rule not in copies]
+        best = max(options, key=lambda option: len(option.pairs), default=None)
+        if best is None or not best.pairs:
+            break
+        found.append(best)
+        for key, source in best.pairs.items():
+            del missing[key]
+            unused.pop(source, None)
+    return found
+
+
+def _module(key: str) -> str:
+    return key.rpartition(".")[0]
+
+
+def _weight_of(keys: Collection[str], shapes: Shapes) -> int:
+    return sum(math.prod(shapes[key] or ()) for key in keys)
+
+
+def _is_head(rule: Rule, keys: Collection[str]) -> bool:
+    old, new = ".".join(rule.old).lower(), ".".join(rule.new).lower()
+    if rule.old and rule.new and (_HEAD.search(old) or ("proj" in old and "proj" not in new)):
+        return True
+    return all(any(map(_HEAD.search, key.lower().split(".")[:-1][:2])) for key in keys)
+
+
+def may_be_meant(renaming: Renaming, missing: Shapes, unused: Shapes, order: list[str]) -> bool:
+    """Whether the pairs may be a new part that happens to have the shape of a dropped one.
+
+    `order` has all of the model's keys.
+    """
+    rule, pairs = renaming
+    modules = set(map(_module, pairs))
+    some_loaded = len(missing) < len(order)
+    if some_loaded and len(modules) <= 4 and _is_head(rule, pairs):
+        return True
+    renames_tensor = all(_path(key)[-1] != _path(source)[-1] for key, source in pairs.items())
+    if not (rule.old and rule.new) or renames_tensor or _is_respelt(rule):
+        return False
+    # One part under another name has the same kinds of tensors, and most of them fit.
+    sources = set(pairs.values())
+    old_modules = set(map(_module, sources))
+    left_over = [key for key in unused if _module(key) in old_modules and key not in sources]
+    if any(unused[key] != () and _path(key)[-1] not in ("weight", "bias") for key in left_over):
+        return True
+    if rule.new[-1].isdigit() and len(rule.new) == 1:
+        return False
+    part = [key for key in missing if next(rule.sources(_path(key)), None)]
+    if some_loaded and order[-1] in part and (len(modules) == 1 or len(pairs) < len(part)):
+        return True
+    return _weight_of(pairs, missing) * 2 < _weight_of(part, missing)

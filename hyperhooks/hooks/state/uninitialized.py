@@ -1,0 +1,244 @@
+"""Tensors that the forward pass reads though nothing has written them since they were allocated."""
+
+from __future__ import annotations
+
+import linecache
+import math
+import re
+import sys
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from hyperhooks.collector.context import Context
+from hyperhooks.events import Detail, Event, FunctionCall, Hook, Mode, ModuleCall, RootCall
+from hyperhooks.events.source import is_library
+from hyperhooks.events.state import TensorsAllocated, TensorsCopied
+from hyperhooks.findings import Code, Finding, Severity
+from hyperhooks.hooks.state.prints import Print, take_prints
+from hyperhooks.hooks.state.slots import Slot, at, common_owner, listed
+from hyperhooks.tensors.measure import local
+from hyperhooks.tensors.nested import flatten
+
+CHECK = "uninitialized-tensor"
+UNINITIALIZED = Code(
+    CHECK,
+    Severity.ERROR,
+    "the model computes with leftover memory: zeros on one day, anything on another.",
+    explains=(
+        *("nonfinite-gradient", "nonfinite-loss", "nan-in-forward", "nan-in-backward"),
+        *("zero-gradient", "update-rounds-away", "replicas-drift", "token-id-out-of-range"),
+    ),
+)
+_WATCHED_CALLS = 32
+_WATCHED_BACKWARDS = 4
+_UPDATES_ITS_INPUT = re.compile(
+    r"(batch|instance)_norm|(add\w*|sub|mul|div|lerp)_|__i(add|sub|mul|truediv)__"
+)
+_READS_NO_VALUE = re.compile(
+    r"new_\w+|\w+_like|__set\w*|element_size|data_ptr|untyped_storage|is_\w+|_\w+[^_]"
+)
+_TAKES_ONLY_TYPE = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as"})
+_ZERO_IS_USUAL = re.compile(r"bias|beta|mean|sum|count|num_|step|cache|gate|token|lora_b|(^|\.)b\d?$")
+_ZERO_IS_WRONG = re.compile(r"freq|_var$|(^|_)(std|cos|sin|causal|tril|ids)($|_)")
+_FILLS_DATA = re.compile(r"\.data(\.(zero|fill)_|\[.*=)|(zeros|constant)_\(.*\.data")
+_COPIES_TO_DATA = re.compile(r"\.data\.copy_")
+
+
+@dataclass
+class _Empty:
+    """A tensor that nothing has been seen to write."""
+
+    origin: tuple[str, str | None, str | None]
+    """What allocated it, the user's line, and that line's file."""
+    stamp: tuple[int, ...]
+    values: Print
+    calls: int = 0
+    read: bool = False
+    read_and_written: bool = False
+
+
+def _stamp(tensor: Tensor | None) -> tuple[int, ...]:
+    """It changes with every write but one through `.data`. Empty where it cannot be read."""
+    try:
+        shard = local(tensor, wait=False)  # type: ignore[arg-type]
+        return id(tensor), tensor._version, shard._version, shard.data_ptr()  # type: ignore[union-attr]
+    except (AttributeError, RuntimeError):
+        return ()
+
+
+class UninitializedHook(Hook):
+    checks = (CHECK,)
+    modes = (Mode.TRAIN, Mode.EVAL)
+
+    def __init__(self) -> None:
+        self._empty: dict[Slot, _Empty] = {}
+        self._watched: dict[int, Slot] = {}
+        """Those of the model that is being called, by their tensor's id."""
+        self._writes_data = False
+        self._sees_functions = True
+        self._hidden: set[int] = set()
+        self._allocations = 0
+        self._backwards = 0
+
+    def on_tensors_allocated(self, event: TensorsAllocated, context: Context) -> None:
+        self._backwards = 0
+        prints = take_prints(tensor for _, _, tensor in event.tensors)
+        for (module, key, tensor), values in zip(event.tensors, prints, strict=True):
+            if values is not None and (stamp := _stamp(tensor)):
+                self._allocations += 1
+                self._empty[Slot.of(module, key)] = _Empty(
+                    (event.means, event.source, event.file), stamp, values
+                )
+
+    def on_tensors_copied(self, event: TensorsCopied, context: Context) -> None:
+        module = event.module
+        if not self._empty:
+            return
+        own = (
+            self._empty
+            if module is None
+            else [Slot.of(module, k) for k in (*module._parameters, *module._buffers)]
+        )
+        slots = [slot for slot in own if slot in self._empty]
+        if not event.done:
+            self._drop_written(slots)
+            return
+        moved = [slot for slot in slots if _stamp(slot.tensor) != self._empty[slot].stamp]
+        for slot, values in zip(moved, take_prints(slot.tensor for slot in moved), strict=True):
+            if values is None:
+                del self._empty[slot]
+            else:
+                self._empty[slot].stamp, self._empty[slot].values = _stamp(slot.tensor), values
+
+    def _drop_written(self, slots: list[Slot]) -> None:
+        quiet = [slot for slot in slots if _stamp(slot.tensor) == self._empty[slot].stamp]
+        prints = dict(zip(quiet, take_prints(slot.tensor for slot in quiet), strict=True))
+        for slot in slots:
+            now, empty = prints.get(slot), self._empty[slot]
+            if not empty.read_and_written and (now is None or now.checksum != empty.values.checksum):
+                self._writes_data |= now is not None
+                del self._empty[slot]
+
+    def wants(self, step: int, mode: Mode) -> Detail:
+        # It is asked before `on_root_call`, and so before the first look.
+        due = any(
+            empty.calls < _WATCHED_CALLS and not empty.read and _stamp(slot.tensor) == empty.stamp
+            for slot, empty in self._empty.items()
+        )
+        return Detail.FUNCTIONS | Detail.MODULES if due else Detail.NONE
+
+    def on_root_call(self, event: RootCall, context: Context) -> None:
+        if not self._empty:
+            return
+        call = event.call
+        self._sees_functions = bool(call.detail & Detail.FUNCTIONS)
+        slots = [slot for slot in self._empty if slot.owner_id in call.root.nodes]
+        self._drop_written([slot for slot in slots if not self._empty[slot].calls])
+        for slot in filter(self._empty.__contains__, slots):
+            empty = self._empty[slot]
+            empty.calls += 1
+            empty.read |= bool(call.root.compiled)  # inside compiled code, no read can be seen
+            self._watched[id(slot.tensor)] = slot
+
+    def on_module_call(self, event: ModuleCall, context: Context) -> None:
+        # A sharded weight is read through a copy, and so is in no function's arguments.
+        keys = (
+            ("weight", "bias")
+            if self._sees_functions
+            else (*event.module._parameters, *event.module._buffers)
+        )
+        for key in keys:
+            if (empty := self._empty.get(Slot.of(event.module, key))) is not None:
+                empty.read = True
+
+    def on_function_call(self, event: FunctionCall, context: Context) -> None:
+        name = getattr(event.function, "__name__", "")
+        if _READS_NO_VALUE.fullmatch(name):
+            return
+        arguments = event.args[:1] if name in _TAKES_ONLY_TYPE else (event.args, event.kwargs)
+        for _, tensor in flatten(arguments):
+            slot = self._watched.get(id(tensor))
+            if slot is not None and slot in self._empty and slot.tensor is tensor:
+                if _UPDATES_ITS_INPUT.fullmatch(name):
+                    self._drop_written([slot])
+                if (empty := self._empty.get(slot)) is not None:
+                    empty.read = True
+                    empty.read_and_written |= bool(_UPDATES_ITS_INPUT.fullmatch(name))
+
+    def on_backward_end(self, event: Event, context: Context) -> None:
+        if not self._empty:
+            return
+        names = {slot: name for slot in self._empty if (name := slot.name_in(context.run.roots))}
+        self._drop_written(list(names))
+        # A model that trains with no call of it seen runs inside a compiled function.
+        trained = (root for root in context.run.roots if any(p.gradient is not None for p in root.parameters))
+        self._hidden = {key for root in trained for key in root.nodes}
+        read = {slot: names[slot] for slot in names if slot in self._empty and self._was_read(slot)}
+        culprits = {slot.owner_id for slot, name in read.items() if self._is_surely_wrong(slot, name, read)}
+        wrong = {slot: name for slot, name in read.items() if slot.owner_id in culprits}
+        if read:
+            context.report(self._describe(wrong or read, Severity.ERROR if wrong else Severity.INFO))
+        self._backwards += 1
+        for slot in list(self._empty):
+            if slot in read or self._backwards >= _WATCHED_BACKWARDS:
+                del self._empty[slot]
+        self._watched.clear()
+
+    def on_run_end(self, event: Event, context: Context) -> None:
+        self.on_backward_end(event, context)
+        if self._allocations:
+            context.passed()
+        context.skip("no parameter or buffer was given empty memory while the run was watched")
+
+    def _was_read(self, slot: Slot) -> bool:
+        empty, tensor = self._empty[slot], slot.tensor
+        if tensor is not None and tensor.requires_grad and tensor.is_leaf:
+            return empty.read or tensor.grad is not None
+        return empty.read or (not empty.calls and slot.owner_id in self._hidden)
+
+    def _is_surely_wrong(self, slot: Slot, name: str, unwritten: Collection[Slot]) -> bool:
+        """`.data.zero_()` leaves no trace on fresh memory, and `.data.copy_` none on reused memory."""
+        values, owner = self._empty[slot].values, slot.owner()
+        home = getattr(sys.modules.get(type(owner).__module__), "__file__", None)
+        files = [file for file in (self._empty[slot].origin[2], home) if file and not is_library(file)]
+        lines = [line for file in files for line in linecache.getlines(file) if ".data" in line]
+        fills = any(map(_FILLS_DATA.search, lines))
+        copies = self._writes_data or any(map(_COPIES_TO_DATA.search, lines))
+        if values.constant is None:
+            is_stored = owner is not None and slot.key not in owner._non_persistent_buffers_set
+            return not (copies and is_stored and 1e-4 < values.norm / math.sqrt(values.numel) < 10)
+        if values.constant != 0:
+            return not (fills or values.constant == 1)
+        if _ZERO_IS_WRONG.search(slot.key.lower()):
+            return True
+        weight = slot._replace(key="weight")
+        half_done = slot.key == "bias" and weight.tensor is not None and weight not in unwritten
+        return not (fills or half_done or (copies and _ZERO_IS_USUAL.search(name.lower())))
+
+    def _describe(self, slots: dict[Slot, str], severity: Severity) -> Finding:
+        first = self._empty[next(iter(slots))]
+        means, source, _ = first.origin
+        names = list(slots.values())
+        message = (
+            f"The forward pass reads {listed(names)}, which nothing has written "
+            f"since {means}{at(source)} allocated the memory."
+        )
+        if severity is Severity.INFO:
+            message += (
+                "\nA write through `.data` of the values that were there already would have gone unseen."
+            )
+        owner = next(iter(slots)).owner()
+        if owner is not None and next(iter(slots)).key in owner._non_persistent_buffers_set:
+            fix = "no checkpoint holds a buffer with persistent=False. Compute it again after loading."
+        else:
+            fix = "load it from the checkpoint, or initialise it, as with its module's reset_parameters()."
+        return UNINITIALIZED.finding(
+            message,
+            severity=severity,
+            phase="forward",
+            owner_fqn=common_owner(names) or names[0],
+            facts={"tensors": names[:40], "allocated_by": means, "source": source},
+            remediation=fix,
+        )

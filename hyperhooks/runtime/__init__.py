@@ -1,0 +1,1 @@
+"""Turns what torch does into events. Only this package patches or registers anything global."""

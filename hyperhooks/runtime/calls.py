@@ -1,0 +1,255 @@
+"""Turns module calls into events: always those from the loop into a model, and inner ones on request."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.autograd import _get_sequence_nr
+from torch.nn import Module
+
+from hyperhooks.events import (
+    Call,
+    Detail,
+    Mode,
+    ModuleCall,
+    ModuleReturn,
+    Root,
+    RootCall,
+    RootFailure,
+    RootReturn,
+)
+from hyperhooks.events.loop import RECOMPUTE, REPLAY, TRAIN
+from hyperhooks.events.model import Node, is_compiled
+from hyperhooks.runtime.fields import call_fields, entry_fields
+from hyperhooks.runtime.lens import Lens
+from hyperhooks.runtime.output_gradients import OutputGradients
+from hyperhooks.runtime.patching import in_backward, is_being_traced
+
+if TYPE_CHECKING:
+    from hyperhooks.runtime.core import Runtime
+
+
+_current_transform = torch._C._functorch.peek_interpreter_stack
+
+
+@dataclass(slots=True)
+class Visit:
+    """A module call that is under way."""
+
+    root: Root
+    name: str
+    module: Any
+    mode: Mode
+    micro: int
+    grad_enabled: bool
+    parent: str | None = None
+    count: int = 0
+    first_node: int = 0
+    announced: bool = False
+    """Whether it has module events. A wrapper has none, since the module inside it has."""
+    call: Call | None = None
+
+
+def _in_checkpoint_first_pass() -> bool:
+    """`autograd.Function.forward` turns forward-mode grad off too, which `no_grad` does not."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+class Calls:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self.stack: list[Visit] = []
+        self.blind = False
+        """Inside a module whose inner calls nobody wants, or may have."""
+        self.in_backward = False
+        self.lenses: list[Lens] = []
+        self.gradients = OutputGradients(runtime)
+        self._detail = Detail.NONE
+        self._detailed = self._wants_gradients = False
+        self.training_detail = Detail.NONE
+        """All that this step's training calls have given."""
+
+    def innermost(self) -> tuple[Root | None, str | None]:
+        return (self.stack[-1].root, self.stack[-1].name) if self.stack else (None, None)
+
+    def enter(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Visit | None:
+        runtime = self._runtime
+        if not self.stack:
+            return self._enter_from_outside(module, args, kwargs)
+        if _current_transform() is not None:
+            return None
+        outer = self.stack[-1]
+        node = runtime.models.nodes.get(id(module))
+        if node is None or node.module() is not module:
+            node = None
+            root, name = outer.root, f"{outer.name}.<{type(module).__name__}>".lstrip(".")
+        else:
+            root, name = node.root, node.name
+        mode = RECOMPUTE if self.in_backward and outer.mode is not REPLAY and in_backward() else outer.mode
+        parent = outer.name if outer.announced else outer.parent
+        visit = Visit(root, name, module, mode, outer.micro, torch.is_grad_enabled(), parent)
+        return self._open(visit, node, args, kwargs)
+
+    def _enter_from_outside(
+        self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Visit | None:
+        runtime = self._runtime
+        if is_being_traced():
+            return None
+        again = runtime.replaying or in_backward()
+        node = runtime.models.node(module) if again else runtime.models.find(module)
+        if node is None:
+            if not again and (is_compiled(module) or next(module.parameters(), None) is not None):
+                self.close_lenses()  # a mode could change its graph, or turn off a fused path
+            return None
+        visit = Visit(node.root, node.name, module, Mode.REPLAY, runtime.run.micro, torch.is_grad_enabled())
+        if runtime.replaying:
+            self._set_detail(self._granted(node.root, Mode.REPLAY))
+        elif again:
+            visit.mode = Mode.RECOMPUTE
+            self._set_detail(runtime.dispatcher.ask(runtime.run.step, Mode.RECOMPUTE) | self.training_detail)
+        else:
+            self._call_root(visit, args, kwargs)
+            node = runtime.models.node(module) or node
+        opened = self._open(visit, node, args, kwargs)
+        if not in_backward():
+            for lens in self.lenses:
+                lens.enter(visit.mode, bool(self._detail & lens.detail))
+        return opened
+
+    def _call_root(self, visit: Visit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        runtime, steps, root = self._runtime, self._runtime.steps, visit.root
+        model = root.module
+        assert model is not None
+        training = visit.module.training or model.training
+        learns = visit.grad_enabled or (training and _in_checkpoint_first_pass())
+        doubtful = learns and not training
+        if steps.repeating:
+            visit.mode = Mode.RECOMPUTE
+        elif learns and not (doubtful and root in steps.validates_with_grad):
+            visit.mode = Mode.TRAIN
+            runtime.note_training_root(root)
+            steps.begin_pass()
+        else:
+            visit.mode = Mode.EVAL
+            steps.saw_grad_in_eval |= doubtful
+            if root.trained and not training:
+                steps.note_evaluation()
+        visit.micro = runtime.run.micro
+        self._set_detail(self._granted(root, visit.mode))
+        count = steps.call_counts[root, visit.name]
+        call = Call(
+            root, visit.name, visit.mode, visit.micro, count, visit.grad_enabled, doubtful, self._detail
+        )
+        visit.call = call
+        if visit.mode is Mode.TRAIN:
+            self.training_detail |= self._detail
+            steps.add_call(call)
+        if visit.name:
+            read_fields = functools.partial(entry_fields, model)
+        else:
+            read_fields = functools.partial(call_fields, model.forward, args, kwargs)
+        runtime.emit(
+            RootCall(*steps.stamp(visit.mode), call, visit.module, args, kwargs, functools.cache(read_fields))
+        )
+
+    def _granted(self, root: Root, mode: Mode) -> Detail:
+        detail = self._runtime.dispatcher.ask(self._runtime.run.step, mode)
+        if detail:
+            available = Detail.MODULES | Detail.OUTPUT_GRADIENTS
+            for lens in self.lenses:
+                if detail & lens.detail and (mode is Mode.REPLAY or lens.allows(root)):
+                    available |= lens.detail
+            detail &= available
+        return detail
+
+    def _set_detail(self, detail: Detail) -> None:
+        self._detail = detail
+        self._detailed = bool(detail)
+        self._wants_gradients = bool(detail & Detail.OUTPUT_GRADIENTS)
+
+    def _open(self, visit: Visit, node: Node | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Visit:
+        runtime = self._runtime
+        compiled = node is not None and node.compiled and visit.mode is not REPLAY
+        detailed = self._detailed
+        if detailed and (node is None or compiled or not node.wrapper):
+            visit.announced = True
+            visit.first_node = _get_sequence_nr()
+            if visit.mode is TRAIN:
+                counts, key = runtime.steps.call_counts, (visit.root, visit.name)
+                visit.count = counts.get(key, 0)
+                counts[key] = visit.count + 1
+            if runtime.dispatcher.subscribers(ModuleCall.handler, visit.mode):
+                place = (visit.root, visit.name, visit.module, visit.count, visit.parent)
+                runtime.emit(
+                    ModuleCall(
+                        runtime.run.step, visit.micro, visit.mode, *place, visit.grad_enabled, args, kwargs
+                    )
+                )
+        self.stack.append(visit)
+        self.blind = compiled or not detailed
+        return visit
+
+    def _pop(self, visit: Visit, failed: bool) -> None:
+        while self.stack and self.stack.pop() is not visit:
+            pass
+        self.blind = False
+        if not self.stack and not in_backward():
+            for lens in self.lenses:
+                lens.leave(visit.mode, failed)
+
+    def leave(self, visit: Visit, output: Any) -> None:
+        runtime = self._runtime
+        self._pop(visit, failed=False)
+        if visit.announced:
+            place = (visit.root, visit.name, visit.module, visit.count, visit.parent)
+            runtime.emit(ModuleReturn(runtime.run.step, visit.micro, visit.mode, *place, output))
+            if self._wants_gradients:
+                self.gradients.listen(visit, output)
+        module, visit.module = visit.module, None  # the graph keeps this visit, and must not keep the model
+        if (call := visit.call) is not None:
+            if call.grad_enabled:
+                self.gradients.confirm_when_reached(call, output)
+            runtime.emit(RootReturn(*runtime.steps.stamp(visit.mode), call, module, output))
+            runtime.steps.end_call(call)
+
+    def fail(self, visit: Visit, error: BaseException) -> None:
+        self._pop(visit, failed=True)
+        if visit.call is not None:
+            self._runtime.emit(RootFailure(*self._runtime.steps.stamp(visit.mode), visit.call, error))
+            self._runtime.collector.release(may_stop=False)
+
+    @contextlib.contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """A replay starts from outside any model, wherever the real pass stands."""
+        outer = self.stack, self.blind, self._detail
+        self.stack, self.blind = [], False
+        try:
+            yield
+        finally:
+            self.stack, self.blind = outer[:2]
+            self._set_detail(outer[2])
+
+    def start_step(self) -> None:
+        self.training_detail = Detail.NONE
+        self.gradients.start_step()
+
+    def begin_backward(self) -> None:
+        self.in_backward = True
+        for lens in self.lenses:
+            lens.before_backward()
+
+    def end_backward(self) -> None:
+        self.in_backward = False
+        for lens in self.lenses:
+            lens.after_backward()
+
+    def close_lenses(self) -> None:
+        if not (self.stack or in_backward()):
+            for lens in self.lenses:
+                lens.close()

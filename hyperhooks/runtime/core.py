@@ -1,0 +1,109 @@
+"""The runtime: holds the parts together, and stands between our failures and the user's run."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any
+
+from torch.utils.data import get_worker_info
+
+from hyperhooks.collector import Collector
+from hyperhooks.events import Hook, Root, RunEnd
+from hyperhooks.findings import TrainingFault
+from hyperhooks.runtime.calls import Calls
+from hyperhooks.runtime.dispatch import Dispatcher, describe_failure
+from hyperhooks.runtime.models import Models
+from hyperhooks.runtime.patching import in_backward, never_compiled
+from hyperhooks.runtime.probes import backward, clipping, functions, loaders, modules, optimizers, scaler
+from hyperhooks.runtime.replay import replaying
+from hyperhooks.runtime.steps import Steps
+from hyperhooks.runtime.updates import Updates
+
+_PROBES = (modules, backward, optimizers, scaler, clipping, loaders, functions)
+
+
+class Runtime:
+    def __init__(self, collector: Collector, first_step: int | None = None) -> None:
+        self.collector = collector
+        self.run = collector.run
+        self.busy = False
+        """Our own code is running, or we have stopped: either way, every probe only passes calls on."""
+        self.replaying = False
+        self.stopping = False
+        self.stopped = False
+        self.forking_loader_workers = False
+        self.given_optimizers: set[int] = set()
+        self.dispatcher = Dispatcher(collector, functools.partial(replaying, self))
+        self.emit = self.dispatcher.emit
+        self.models = Models(self.run)
+        self.steps = Steps(self, first_step)
+        self.updates = Updates(self)
+        self.calls = Calls(self)
+        self.thread = get_ident()
+        self._undo: list[Callable[[], None]] = []
+
+    def start(self) -> None:
+        for probe in _PROBES:
+            self.shield(probe.install, self)
+
+    def on_stop(self, undo: Callable[[], None]) -> None:
+        self._undo.append(undo)
+
+    @never_compiled
+    def shield(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Run our own code. If it fails, we stand down and training goes on."""
+        if self.stopped:
+            return None
+        was_busy, self.busy = self.busy, True
+        try:
+            return function(*args)
+        except TrainingFault:
+            self.calls.close_lenses()
+            raise
+        except Exception as error:
+            reason = f"hyperhooks failed ({describe_failure(error)})"
+            self.collector.ledger.abandon_all(reason)
+            self.collector.warn_once(
+                "runtime", f"it failed ({describe_failure(error)}), so all checks are skipped"
+            )
+            # Not `stop`: torch may be going through the very hooks that it would remove.
+            self.stopped = True
+            return None
+        finally:
+            self.busy = was_busy or self.stopped
+
+    @never_compiled
+    def listens(self) -> bool:
+        """Whether a probe may enter. Only the training thread may, and the engine's during backward."""
+        return not self.busy and (get_ident() == self.thread or (self.calls.in_backward and in_backward()))
+
+    @never_compiled
+    def claim_thread(self) -> None:
+        """The thread that calls backward is the one that trains. A data-loader worker never does."""
+        if get_worker_info() is not None:
+            self.stopped = self.busy = True
+        elif not (self.busy or self.calls.in_backward or in_backward()):
+            self.thread = get_ident()
+
+    def note_training_root(self, root: Root) -> None:
+        if not root.has_name:
+            _ = root.name
+            self.steps.wake_reasons.add("model")
+
+    def open_record(self) -> None:
+        self.collector.outlet.open()
+
+    def finish(self, hooks: list[Hook] | None = None) -> None:
+        """Give these hooks their last event; with none named, end the last step and the run."""
+        if hooks is None:
+            self.stopping = True
+            self.shield(self.steps.finish)
+        self.shield(self.dispatcher.finish, RunEnd(*self.steps.stamp()), hooks)
+
+    def stop(self) -> None:
+        """Undo every patch."""
+        self.stopped = self.busy = True
+        while self._undo:
+            self._undo.pop()()

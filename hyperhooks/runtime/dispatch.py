@@ -1,0 +1,149 @@
+"""Fans each event out to the hooks, and keeps their failures away from training."""
+
+from __future__ import annotations
+
+import contextlib
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from hyperhooks.collector import Collector
+from hyperhooks.collector.context import Context
+from hyperhooks.events import Detail, Event, Hook, Mode, RunEnd, Wake
+from hyperhooks.events.hook import DETAIL_OF_HANDLER
+from hyperhooks.events.loop import REPLAY
+from hyperhooks.events.source import short_path
+from hyperhooks.findings import TrainingFault
+
+Subscribers = list[tuple[Callable[[Any, Context], None], Context]]
+
+_is_grad_enabled, _set_grad_enabled = torch.is_grad_enabled, torch._C._set_grad_enabled
+_dispatch_modes, _function_modes = torch._C._len_torch_dispatch_stack, torch._C._len_torch_function_stack
+
+
+def describe_failure(error: BaseException) -> str:
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    text = str(error).partition("\n")[0][:200]
+    return f"{type(error).__name__}: {text}, at {short_path(place.filename)}:{place.lineno}"
+
+
+class Dispatcher:
+    def __init__(
+        self, collector: Collector, replay: Callable[[Hook | None], AbstractContextManager[None]]
+    ) -> None:
+        self._collector = collector
+        self._replay = replay
+        self._contexts: list[Context] = []
+        self._wanted: dict[Mode, dict[Context, Detail]] = {mode: {} for mode in Mode}
+        self._subscribers: dict[tuple[str, Mode], Subscribers] = {}
+
+    def add(self, hook: Hook) -> None:
+        if all(context.hook is not hook for context in self._contexts):
+            self._collector.ledger.declare(hook.checks)
+            self._contexts.append(Context(self._collector, hook, self._forget_subscribers, self._replay))
+            self._forget_subscribers()
+
+    def finish(self, event: RunEnd, hooks: list[Hook] | None = None) -> None:
+        """Give these hooks, or all, their last event."""
+        leaving = [c for c in self._contexts if hooks is None or any(c.hook is hook for hook in hooks)]
+        self._contexts = [context for context in self._contexts if context not in leaving]
+        self._forget_subscribers()
+        self.emit(event, [(handler, c) for c in leaving if (handler := getattr(c.hook, event.handler, None))])
+
+    @contextlib.contextmanager
+    def only(self, listener: Hook | None) -> Iterator[None]:
+        """For the length of a replay, `listener` alone hears events."""
+        outer = self._contexts
+        self._contexts = []
+        if listener is not None:
+            self._contexts.append(Context(self._collector, listener, self._forget_subscribers, self._replay))
+        self._forget_subscribers()
+        try:
+            yield
+        finally:
+            self._contexts = outer
+            self._forget_subscribers()
+
+    def _forget_subscribers(self) -> None:
+        self._subscribers = {}
+
+    def ask(self, step: int, mode: Mode) -> Detail:
+        """What the hooks want of the coming call. Until they are asked again, each gets only that."""
+        wanted, total, nothing = {}, Detail.NONE, Detail.NONE
+        for context in list(self._contexts):
+            if not context.asleep and (mode in context.hook.modes or mode is REPLAY):
+                try:
+                    if (detail := context.hook.wants(step, mode)) is not nothing and detail:
+                        wanted[context] = detail
+                        total |= detail
+                except Exception as error:
+                    self._drop(context, error)
+        if wanted != self._wanted[mode]:
+            self._wanted[mode] = wanted
+            self._forget_subscribers()
+        return total
+
+    def subscribers(self, handler: str, mode: Mode) -> Subscribers:
+        found = self._subscribers.get((handler, mode))
+        if found is None:
+            found = self._subscribers[handler, mode] = [
+                (getattr(context.hook, handler), context)
+                for context in self._contexts
+                if getattr(context.hook, handler, None) and self._listens(context, handler, mode)
+            ]
+        return found
+
+    def _listens(self, context: Context, handler: str, mode: Mode) -> bool:
+        if context.asleep:
+            return False
+        if handler in DETAIL_OF_HANDLER:
+            return bool(DETAIL_OF_HANDLER[handler] & self._wanted[mode].get(context, Detail.NONE))
+        return mode in context.hook.modes or mode is REPLAY or handler in ("on_wake", "on_step_start")
+
+    def wake(self, event: Wake) -> None:
+        for context in self._contexts:
+            context.asleep = False
+        self._forget_subscribers()
+        self.emit(event)
+
+    def emit(self, event: Event, subscribers: Subscribers | None = None) -> None:
+        if subscribers is None:
+            subscribers = self.subscribers(event.handler, event.mode)
+        if not subscribers:
+            return
+        if _dispatch_modes() or _function_modes():
+            # Under selective checkpointing, a hook's operators would be handed to the model in the recompute.
+            with _disable_current_modes(), torch._C.DisableTorchFunction():
+                return self._call_hooks(event, subscribers)
+        self._call_hooks(event, subscribers)
+
+    def _call_hooks(self, event: Event, subscribers: Subscribers) -> None:
+        rows = self._collector.rows
+        rows.event_order = rows.order
+        grad_enabled = _is_grad_enabled()
+        if grad_enabled:
+            _set_grad_enabled(False)
+        try:
+            for handler, context in subscribers:
+                try:
+                    handler(event, context)
+                except TrainingFault:
+                    raise
+                except Exception as error:
+                    self._drop(context, error)
+        finally:
+            if _is_grad_enabled() is not grad_enabled:
+                _set_grad_enabled(grad_enabled)
+
+    def _drop(self, context: Context, error: Exception) -> None:
+        name = type(context.hook).__name__
+        reason = f"{name} failed ({describe_failure(error)})"
+        self._contexts = [other for other in self._contexts if other is not context]
+        self._forget_subscribers()
+        for check in context.hook.checks or [name]:
+            self._collector.ledger.abandon(check, reason)
+        self._collector.warn_once(name, f"{reason}, so it is off and its checks are skipped")

@@ -1,0 +1,28 @@
+"""A lens is a torch mode that is on only for the passes in which a hook wants to see through it."""
+
+from __future__ import annotations
+
+from hyperhooks.events import Detail, Mode, Root
+
+
+class Lens:
+    detail: Detail
+
+    def allows(self, root: Root) -> bool:
+        """Whether it can be on during a call of this model without changing the result."""
+        return True
+
+    def enter(self, mode: Mode, wanted: bool) -> None:
+        """The loop calls a model."""
+
+    def leave(self, mode: Mode, failed: bool) -> None:
+        """That call is over."""
+
+    def before_backward(self) -> None:
+        """The autograd engine is about to take over the modes that are on now."""
+
+    def after_backward(self) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Come off: the pass is over, or code is about to run that must not be seen through a mode."""

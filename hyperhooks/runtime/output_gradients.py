@@ -1,0 +1,116 @@
+"""Hears the gradients of outputs, through hooks on the autograd graph that die with it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from hyperhooks.events import Call, OutputGradient, Root
+from hyperhooks.events.loop import RECOMPUTE, REPLAY, TRAIN
+from hyperhooks.runtime.patching import transparent
+from hyperhooks.tensors.nested import flatten
+
+if TYPE_CHECKING:
+    from hyperhooks.runtime.calls import Visit
+    from hyperhooks.runtime.core import Runtime
+
+_MOST_ROOT_OUTPUTS = 64
+
+
+@dataclass(slots=True)
+class _Listener:
+    """Waits for one output's gradient."""
+
+    owner: OutputGradients
+    visit: Visit
+    step: int
+    slot: str
+    number: int
+    shape: torch.Size | None
+    heard: bool = False
+
+    @transparent
+    def __call__(self, gradients: Sequence[Tensor | None]) -> None:
+        runtime = self.owner.runtime
+        if not (is_compiling() or runtime.busy or self.heard) and gradients[self.number] is not None:
+            runtime.shield(self.owner.hear, self, gradients[self.number])
+
+
+class OutputGradients:
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self._awaiting_recompute: defaultdict[tuple[Root, str, str], list[Visit]] = defaultdict(list)
+
+    def start_step(self) -> None:
+        self._awaiting_recompute.clear()
+
+    def confirm_when_reached(self, call: Call, output: Any) -> None:
+        runtime = self.runtime
+
+        @transparent
+        def reached(_: Any) -> None:
+            if not (is_compiling() or runtime.replaying) and runtime.listens():
+                runtime.shield(runtime.steps.confirm, call)
+
+        tensors = [tensor for _, tensor in flatten(output)[:_MOST_ROOT_OUTPUTS]]
+        # An in-place operator on a view leaves the view's own node out of the graph.
+        tensors += [tensor._base for tensor in tensors if tensor._base is not None]
+        for node in {tensor.grad_fn for tensor in tensors}:
+            if node is not None:
+                node.register_prehook(reached)
+
+    def listen(self, visit: Visit, output: Any) -> None:
+        step = self.runtime.run.step
+        for slot, tensor in flatten(output):
+            shape, base = None, tensor._base
+            if base is not None and _stands_for(base, tensor, visit.first_node):
+                shape, tensor = tensor.shape, base
+            if (node := tensor.grad_fn) is not None:
+                node.register_prehook(_Listener(self, visit, step, slot, tensor.output_nr, shape))
+            elif visit.mode is TRAIN and not visit.grad_enabled:
+                # The first pass of reentrant checkpointing: only its recompute will have a graph.
+                self._awaiting_recompute[visit.root, visit.name, slot].append(visit)
+
+    def hear(self, listener: _Listener, gradient: Tensor) -> None:
+        runtime, visit, slot = self.runtime, listener.visit, listener.slot
+        if runtime.replaying != (visit.mode is REPLAY):
+            return
+        if not runtime.replaying:
+            # `autograd.grad`, as for a gradient penalty, is not the gradient that trains.
+            if not runtime.calls.in_backward or listener.step != runtime.run.step:
+                return
+            listener.heard = True
+        if visit.mode is RECOMPUTE:
+            waiting = self._awaiting_recompute.get((visit.root, visit.name, slot))
+            if not waiting:
+                return
+            visit = waiting.pop()  # gradients come in the reverse order of the calls
+        if listener.shape is not None:
+            gradient = gradient.reshape(listener.shape)
+        place = (visit.root, visit.name, visit.count, visit.parent, slot)
+        runtime.emit(OutputGradient(listener.step, visit.micro, visit.mode, *place, gradient))
+
+
+def _stands_for(base: Tensor, view: Tensor, first_node: int) -> bool:
+    """Whether `view` is just `base` reshaped inside the module, as with a Linear on three dimensions.
+
+    Then the base has the same gradient, and keeps its node if the view is later changed in place.
+    """
+    node = base.grad_fn
+    return (
+        node is not None
+        and node._sequence_nr() >= first_node
+        and type(base) is Tensor
+        and base.layout is torch.strided
+        and not base.is_nested
+        and base.dtype is view.dtype
+        and base.numel() == view.numel()
+        and base.is_contiguous()
+        and view.is_contiguous()
+    )

@@ -1,0 +1,223 @@
+"""Reads how a model is spread over the ranks, from its wrappers and its tensors' meshes."""
+
+from __future__ import annotations
+
+import gc
+import sys
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch.distributed as dist
+from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
+
+from hyperhooks.events import Param, Root
+from hyperhooks.events.model import is_under, unwrap
+from hyperhooks.events.ranks import Bond, Ranks, Replicas, Spread
+from hyperhooks.tensors.unwrap import is_distributed
+
+_STAGE = ("torch.distributed.pipelining.stage", "_PipelineStageBase")
+_FSDP1 = ("torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel")
+_DEEPSPEED = ("deepspeed.runtime.engine", "DeepSpeedEngine")
+_LOCAL_SGD = (
+    ("torch.distributed.algorithms.model_averaging.averagers", "ModelAverager"),
+    ("torch.distributed.algorithms.model_averaging.hierarchical_model_averager", "HierarchicalModelAverager"),
+    ("torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook", "PostLocalSGDState"),
+    ("accelerate.local_sgd", "LocalSGD"),
+)
+
+
+def _loaded(*places: tuple[str, str]) -> tuple[type, ...]:
+    found = (getattr(sys.modules.get(module), name, None) for module, name in places)
+    return tuple(kind for kind in found if isinstance(kind, type))
+
+
+def _with_subclasses(kind: type) -> Iterator[type]:
+    yield kind
+    subclasses: list[type] = type.__subclasses__(kind)
+    for subclass in subclasses:
+        yield from _with_subclasses(subclass)
+
+
+def _ranks_of(group: Any) -> Ranks:
+    try:
+        return tuple(dist.get_process_group_ranks(group))
+    except (KeyError, ValueError):  # made outside torch's registry, or destroyed
+        return ()
+
+
+def _along(mesh: Any, *dimensions: int) -> Ranks:
+    """The ranks that differ from this one only in these dimensions of a mesh."""
+    coordinate = mesh.get_coordinate()
+    if coordinate is None:
+        return ()
+    index = tuple(slice(None) if axis in dimensions else at for axis, at in enumerate(coordinate))
+    return tuple(sorted(mesh.mesh[index].flatten().tolist()))
+
+
+def _sharded_groups(module: Module) -> list[Any]:
+    if not hasattr(type(module), "_get_fsdp_state"):
+        return []
+    state = module._get_fsdp_state()  # type: ignore[operator]
+    groups = vars(state).get("_fsdp_param_groups") or [vars(state).get("_fsdp_param_group")]
+    return [group for group in groups if group is not None]
+
+
+def _is_rank_local(param: Param) -> bool:
+    """Whether a framework or its name marks a plain tensor as one rank's own."""
+    marks = vars(param.tensor)
+    return (
+        "ds_id" in marks
+        or bool(marks.get("tensor_model_parallel"))
+        or marks.get("allreduce") is False
+        or bool(marks.get("expert"))
+        or "expert" in param.name.lower()
+        or vars(param.owner()).get("_hf_tp_plan") is not None
+    )
+
+
+class Survey:
+    """One look at the process. It holds the user's objects, so drop it soon."""
+
+    def __init__(self, known: Iterable[Module | None]) -> None:
+        kinds = (DistributedDataParallel, *_loaded(_STAGE, _FSDP1, _DEEPSPEED, *_LOCAL_SGD))
+        # A wrapper that the loop bypasses is never called, and its model does not know of it.
+        holders = gc.get_referrers(*(subclass for kind in kinds for subclass in _with_subclasses(kind)))
+        # After `gc.freeze()`, the modules that were called are all that can be found.
+        found = {id(item): item for item in (*known, *holders) if issubclass(type(item), kinds)}
+        self._objects = list(found.values())
+        self._meshes: dict[tuple[int, tuple[int, ...]], Ranks] = {}
+
+    def _all(self, *kinds: type) -> list[Any]:
+        return [item for item in self._objects if isinstance(item, kinds)]
+
+    def _along(self, mesh: Any, *dimensions: int) -> Ranks:
+        key = (id(mesh), dimensions)
+        if key not in self._meshes:
+            self._meshes[key] = _along(mesh, *dimensions)
+        return self._meshes[key]
+
+    def _around(self, root: Root, *kinds: type) -> list[Any]:
+        """The wrappers that hold the model or a part of it."""
+        tensors = {id(param.tensor) for param in root.parameters}
+        wrappers = (wrapper for wrapper in self._all(*kinds) if "_modules" in vars(wrapper))
+        return [wrapper for wrapper in wrappers if not tensors.isdisjoint(map(id, wrapper.parameters()))]
+
+    def hidden_gradients(self, root: Root) -> str | None:
+        for engine in self._around(root, *_loaded(_DEEPSPEED)):
+            if engine.zero_optimization() or engine.bfloat16_enabled() or engine.fp16_enabled():
+                return "DeepSpeed keeps the gradients in buffers of its own, which only a collective can read"
+        if "megatron.core" in sys.modules and any(hasattr(p.tensor, "main_grad") for p in root.parameters):
+            return (
+                "Megatron reduces the gradients after backward, in buffers that a rank may own only a part of"
+            )
+        return None
+
+    def spread(self, root: Root) -> Spread:
+        spread = Spread(averages_weights=bool(self._all(*_loaded(*_LOCAL_SGD))))
+        stages = self._all(*_loaded(_STAGE))
+        spread.pipeline = any(id(unwrap(stage.submod)) in root.nodes for stage in stages)
+        groups: dict[tuple[Bond, Ranks], list[Param]] = {}
+        settled = self._read_ddp(root, spread, groups) | self._read_engines(root, spread)
+        self._read_fsdp2(root, spread)
+        self._read_meshes(root, spread, groups, settled)
+        order = {param: index for index, param in enumerate(root.parameters)}
+        spread.replicas = [
+            Replicas(bond, ranks, sorted(members, key=order.__getitem__))
+            for (bond, ranks), members in groups.items()
+            if len(ranks) > 1
+        ]
+        declared = {
+            group for wrapper in self._around(root, DistributedDataParallel) for group in _groups_of(wrapper)
+        }
+        declared |= {group for _, module in root.named_modules() for group in _groups_of(module)}
+        others = set(dist.distributed_c10d._world.pg_map) - declared - {dist.group.WORLD}
+        spread.other_groups = [_ranks_of(group) for group in others]
+        return spread
+
+    def _read_ddp(
+        self, root: Root, spread: Spread, groups: dict[tuple[Bond, Ranks], list[Param]]
+    ) -> set[Param]:
+        """Returns the parameters that DDP either replicates or has been told to leave alone."""
+        settled: set[Param] = set()
+        for wrapper in self._around(root, DistributedDataParallel):
+            ranks = _ranks_of(getattr(wrapper, "process_group", None))
+            if not (ranks and hasattr(wrapper, "reducer")):
+                continue
+            spread.wrappers.append(weakref.ref(wrapper))
+            spread.data_parallel = spread.data_parallel or ranks
+            names = {id(tensor): name for name, tensor in wrapper.module.named_parameters()}
+            for param in root.parameters:
+                if id(param.tensor) in names and param not in settled:
+                    settled.add(param)
+                    if names[id(param.tensor)] not in wrapper.parameters_to_ignore:
+                        groups.setdefault((Bond.DATA, ranks), []).append(param)
+        return settled
+
+    def _read_engines(self, root: Root, spread: Spread) -> set[Param]:
+        """Returns the parameters that are plain tensors and yet only shards."""
+        for engine in self._around(root, *_loaded(_DEEPSPEED)):
+            spread.data_parallel = _ranks_of(engine.data_parallel_group) or None
+        flat: set[int] = set()
+        for wrapper in self._around(root, *_loaded(_FSDP1)):
+            spread.data_parallel = spread.data_parallel or _ranks_of(wrapper.process_group) or None
+            spread.flat_shards = True
+            flat.update(map(id, wrapper.parameters()))
+        return {param for param in root.parameters if id(param.tensor) in flat}
+
+    def _read_fsdp2(self, root: Root, spread: Spread) -> None:
+        for node in root.nodes.values():
+            for group in _sharded_groups(node.module()) if node.module() is not None else ():  # type: ignore[arg-type]
+                spread.sharded_blocks.add(node.name)
+                info = group.mesh_info
+                axes = (getattr(info, name, None) for name in ("replicate_mesh_dim", "shard_mesh_dim"))
+                ranks = self._along(info.mesh, *(axis for axis in axes if axis is not None))
+                # Experts are sharded over fewer ranks than the rest.
+                spread.data_parallel = max(spread.data_parallel or (), ranks, key=len) or None
+
+    def _read_meshes(
+        self, root: Root, spread: Spread, groups: dict[tuple[Bond, Ranks], list[Param]], settled: set[Param]
+    ) -> None:
+        data = set(spread.data_parallel or ())
+        tensor_groups: set[Ranks] = set()
+        for param in root.parameters:
+            tensor: Any = param.tensor
+            for axis, placement in enumerate(tensor.placements if is_distributed(tensor) else ()):
+                ranks = self._along(tensor.device_mesh, axis)
+                bond = Bond.DATA if data.issuperset(ranks) else Bond.TENSOR
+                if placement.is_replicate():
+                    groups.setdefault((bond, ranks), []).append(param)
+                if bond is Bond.TENSOR and len(ranks) > 1 and not _is_rank_local(param):
+                    tensor_groups.add(ranks)
+        spread.tensor_parallel = bool(tensor_groups)
+        for param in root.parameters:
+            tensor = param.tensor
+            if tensor is None or _is_rank_local(param):
+                continue
+            covered = (
+                self._along(tensor.device_mesh, *range(tensor.device_mesh.ndim))
+                if is_distributed(tensor)
+                else ()
+            )
+            # What the plan left out, such as a norm's weight, is replicated without saying so.
+            for ranks in sorted(tensor_groups):
+                if len(set(ranks).intersection(covered)) < 2:
+                    groups.setdefault((Bond.TENSOR, ranks), []).append(param)
+            sharded = any(is_under(param.name, block) for block in spread.sharded_blocks)
+            if not (
+                covered or sharded or param in settled or (not data and (tensor_groups or spread.pipeline))
+            ):
+                groups.setdefault((Bond.UNDECLARED, spread.data_parallel or self._world()), []).append(param)
+
+    def _world(self) -> Ranks:
+        if (0, ()) not in self._meshes:
+            self._meshes[0, ()] = tuple(range(dist.get_world_size()))
+        return self._meshes[0, ()]
+
+
+def _groups_of(module: Any) -> list[Any]:
+    """The process groups over which a wrapper reduces gradients."""
+    infos = [group.mesh_info for group in _sharded_groups(module)]
+    names = ("process_group", "shard_process_group", "replicate_process_group")
+    return [vars(holder)[name] for holder in (module, *infos) for name in names if name in vars(holder)]

@@ -1,0 +1,1 @@
+"""One file for each thing in torch that is patched. Each has an `install(runtime)`."""

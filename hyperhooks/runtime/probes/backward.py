@@ -1,0 +1,71 @@
+"""Watches backward passes where they enter the autograd engine, which no way of importing can bypass."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.compiler import is_compiling
+
+from hyperhooks.events import BackwardEnd, BackwardStart, Mode
+from hyperhooks.runtime.patching import in_backward, observe, replace, transparent
+
+if TYPE_CHECKING:
+    from hyperhooks.runtime.core import Runtime
+
+
+def _loss_among(outputs: Any) -> torch.Tensor | None:
+    first = outputs[0] if outputs else None
+    is_loss = isinstance(first, torch.Tensor) and first.numel() == 1 and first.is_floating_point()
+    return first if is_loss else None
+
+
+def install(runtime: Runtime) -> None:
+    steps, updates = runtime.steps, runtime.updates
+
+    def before(outputs: Any, *args: Any, accumulate_grad: bool = False, **kwargs: Any) -> Mode | None:
+        # Reentrant checkpointing starts a backward of its own inside the real one.
+        if in_backward() or (runtime.calls.stack and not accumulate_grad):
+            return None
+        if not accumulate_grad:
+            return Mode.EVAL
+        updates.find_models()
+        loss = _loss_among(outputs)
+        mode = Mode.RECOMPUTE if steps.repeating else Mode.TRAIN
+        if mode is Mode.TRAIN:
+            steps.begin_backward()
+            updates.begin_backward(loss)
+        runtime.emit(BackwardStart(*steps.stamp(mode), outputs, loss, updates.scale is not None, steps.calls))
+        runtime.calls.begin_backward()
+        return mode
+
+    def after(mode: Mode, _: Any) -> None:
+        if mode is Mode.EVAL:
+            # `autograd.grad` may be all that a loop with updates by hand ever calls.
+            trained = (root for root in runtime.run.roots if root.trained)
+            updates.expect_hand_update(
+                [param for root in trained for param in root.parameters if param.trainable]
+            )
+            return
+        runtime.calls.end_backward()
+        if mode is Mode.TRAIN:
+            norms = updates.end_backward()
+            runtime.emit(BackwardEnd(*steps.stamp(), norms, steps.calls))
+            updates.expect_hand_update(norms.parameters)
+            updates.deliver_unheld_models(norms)
+            steps.end_backward()
+
+    def failed(mode: Mode) -> None:
+        runtime.calls.end_backward()
+        runtime.collector.release(may_stop=False)
+
+    observe(runtime, torch.autograd, "_engine_run_backward", before, after, failed)
+    observed = torch.autograd._engine_run_backward
+
+    @transparent
+    def on_any_thread(*args: Any, **kwargs: Any) -> Any:
+        if not is_compiling() and kwargs.get("accumulate_grad"):
+            runtime.claim_thread()
+        return observed(*args, **kwargs)
+
+    replace(runtime, torch.autograd, "_engine_run_backward", on_any_thread)

@@ -1,0 +1,58 @@
+"""Watches module calls by wrapping `Module.__call__`.
+
+torch's own module hooks would travel with the model into pickles and copies, switch off the fused
+transformer layers, and be traced into compiled graphs. This leaves nothing on the model at all.
+"""
+
+from __future__ import annotations
+
+import functools
+from threading import get_ident
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
+from torch.compiler import is_compiling
+from torch.nn import Module
+
+from hyperhooks.runtime.patching import never_compiled, replace, transparent
+
+if TYPE_CHECKING:
+    from hyperhooks.runtime.core import Runtime
+
+
+def _has_weights(module: Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())
+
+
+def install(runtime: Runtime) -> None:
+    original = Module.__call__
+    calls, shield = runtime.calls, runtime.shield
+
+    @never_compiled
+    def may_enter(module: Module) -> bool:
+        # A script may train on another thread than the one that imported torch.
+        if not runtime.steps.started and module.training and torch.is_grad_enabled() and _has_weights(module):
+            runtime.claim_thread()
+        return runtime.listens()
+
+    @functools.wraps(original)
+    @transparent
+    def call(module: Module, /, *args: Any, **kwargs: Any) -> Any:
+        # The callback is set between the graphs of a compiled region.
+        if is_compiling() or calls.blind or runtime.busy or get_eval_frame_callback() is not None:
+            return original(module, *args, **kwargs)
+        if get_ident() != runtime.thread and not may_enter(module):
+            return original(module, *args, **kwargs)
+        visit = shield(calls.enter, module, args, kwargs)
+        if visit is None:
+            return original(module, *args, **kwargs)
+        try:
+            output = original(module, *args, **kwargs)
+        except BaseException as error:
+            shield(calls.fail, visit, error)
+            raise
+        shield(calls.leave, visit, output)
+        return output
+
+    replace(runtime, Module, "__call__", call)

@@ -1,0 +1,266 @@
+"""Shows hooks every operator of a pass, forward and backward, through a dispatch mode."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
+from torch.autograd import _get_sequence_nr
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from hyperhooks.events import Detail, Mode, Root
+from hyperhooks.events.operators import LOSS_CODE, Lines, Operator, Site, calling_lines
+from hyperhooks.runtime.lens import Lens
+from hyperhooks.runtime.patching import never_compiled
+from hyperhooks.tensors.measure import local
+from hyperhooks.tensors.nested import flatten
+from hyperhooks.tensors.unwrap import readable, unobserved
+
+if TYPE_CHECKING:
+    from hyperhooks.runtime.core import Runtime
+
+COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "c10d_functional", "_dtensor", "symm_mem")
+# Their results are not values yet, or not at all.
+_SILENT_NAMESPACES = (*COLLECTIVE_NAMESPACES, "profiler", "prim", "fsdp")
+_SILENT_OPERATORS = (
+    *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),
+    *("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "_local_scalar_dense", "record_stream"),
+)
+_MOST_NODES = 1_000_000
+_NO_LINES = Lines()
+_graph_task, _current_node = torch._C._current_graph_task_id, torch._C._current_autograd_node
+_is_grad_enabled = torch.is_grad_enabled
+_is_outside_function = torch._C._is_fwd_grad_enabled  # `autograd.Function.forward` turns that off
+_new = tuple.__new__  # a third of the cost of calling a named tuple's class
+
+
+class _Traits(NamedTuple):
+    function: Any
+    """Held, so that its id stays its own."""
+    run: Callable[..., Any]
+    name: str
+    computes: bool
+    written: tuple[tuple[int, str], ...]
+    """The position and name of each argument that it changes."""
+
+
+_traits: dict[int, _Traits] = {}  # by id, since an operator's hash is Python code
+
+
+def _study(function: Any) -> _Traits:
+    schema = getattr(function, "_schema", None)
+    if schema is None:  # a higher-order operator, such as flex_attention
+        return _traits.setdefault(id(function), _Traits(function, function, function.name(), True, ()))
+    namespace, _, name = schema.name.partition("::")
+    silent = (
+        namespace in _SILENT_NAMESPACES
+        or name in _SILENT_OPERATORS
+        or function.is_view
+        or torch.Tag.inplace_view in function.tags
+    )
+    written = tuple(
+        (index, argument.name)
+        for index, argument in enumerate(schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write and not silent
+    )
+    run, name = (function._op, name) if namespace == "aten" else (function, schema.name)
+    return _traits.setdefault(id(function), _Traits(function, run, name, not silent, written))
+
+
+def _copy(tensor: Tensor) -> Tensor | None:
+    with unobserved():
+        values = readable(local(tensor))
+        return None if values is None else values.clone()
+
+
+class PassiveMode(TorchDispatchMode):
+    """A dispatch mode under which compiled code is still compiled, and runs as it would have."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # `never_compiled` does that, without a wrapper on every call
+
+    def switch(self, on: bool) -> None:
+        """It goes beneath the user's own modes, which pop whatever is on top when they end."""
+        stack = [
+            torch._C._pop_torch_dispatch_stack(None) for _ in range(torch._C._len_torch_dispatch_stack())
+        ]
+        for mode in [self] * on + [mode for mode in reversed(stack) if mode is not self]:
+            torch._C._push_on_torch_dispatch_stack(mode)
+
+    @contextlib.contextmanager
+    def on(self) -> Iterator[None]:
+        self.switch(True)
+        try:
+            yield
+        finally:
+            self.switch(False)
+
+
+class _Watcher(PassiveMode):
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__()
+        self.runtime = runtime
+        self.mode: Mode | None = None
+        self.root: Root | None = None
+        self._lines = self._inputs = self._for_replay = False
+        # By autograd's sequence number. A recompute may run on another thread, which counts by itself.
+        self._sites: dict[int, Site] = {}
+        self._recomputed_sites: dict[int, Site] = {}
+        self._recomputing_task = -1
+
+    def listen(self, mode: Mode | None) -> None:
+        self.mode, self._for_replay = mode, mode is Mode.REPLAY
+        if mode is not None:
+            subscribers = self.runtime.dispatcher.subscribers(Operator.handler, mode)
+            self._lines = any(getattr(context.hook, "operator_lines", False) for _, context in subscribers)
+            self._inputs = any(getattr(context.hook, "operator_inputs", False) for _, context in subscribers)
+
+    def forget(self, everything: bool) -> None:
+        self._recomputed_sites.clear()
+        self._recomputing_task = -1
+        if everything or len(self._sites) > _MOST_NODES:
+            self._sites.clear()
+
+    @never_compiled
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        runtime = self.runtime
+        idle = self.mode is None or runtime.busy or runtime.replaying != self._for_replay
+        if idle or get_eval_frame_callback() is not None:
+            return func(*args, **kwargs)
+        _, run, name, computes, written = _traits.get(id(func)) or _study(func)
+        if not computes:
+            # Half of all operators are views. Only the node that one may have made needs a place.
+            if _is_grad_enabled() or not _is_outside_function():
+                runtime.shield(self._place, name, self.mode)
+            return run(*args, **kwargs)
+        overwritten = runtime.shield(self._overwritten, written, args, kwargs) if written else ()
+        result = run(*args, **kwargs)
+        runtime.shield(self._tell, func, name, args, kwargs, result, overwritten)
+        return result
+
+    def _overwritten(self, written: Any, args: Any, kwargs: Any) -> list[tuple[Tensor, Tensor | None]]:
+        values = [args[index] if index < len(args) else kwargs.get(name) for index, name in written]
+        tensors = values if all(type(item) is Tensor for item in values) else dict(flatten(values)).values()
+        return [(tensor, _copy(tensor) if self._inputs else None) for tensor in tensors]
+
+    def _tell(self, func: Any, name: str, args: Any, kwargs: Any, result: Any, overwritten: Any) -> None:
+        runtime, mode = self.runtime, self.mode
+        if mode is not None:
+            mode, site, node = self._place(name, mode)
+            run = runtime.run
+            event = Operator(
+                run.step, run.micro, mode, func, name, site, node, args, kwargs, result, overwritten
+            )
+            runtime.emit(event)  # type: ignore[arg-type]
+
+    def _place(self, operator: str, mode: Mode) -> tuple[Mode, Site | None, str | None]:
+        """The running operator's mode, its site, and in backward its node's name."""
+        task = _graph_task()
+        if task == -1:
+            return mode, self._forward_site(operator, self._sites, None), None
+        node = _current_node()
+        inner = self._recomputing_task not in (-1, task) and self._recomputed_sites
+        site = None if node is None else (inner or self._sites).get(node._sequence_nr())
+        if (self.runtime.calls.stack or _is_grad_enabled()) and self._is_recomputing():
+            self._recomputing_task = task if self._recomputing_task == -1 else self._recomputing_task
+            site = self._forward_site(operator, self._recomputed_sites, site)
+            return mode if mode is Mode.REPLAY else Mode.RECOMPUTE, site, None
+        if site is not None and _is_grad_enabled():  # it builds a graph, as for a penalty
+            self._sites.setdefault(_get_sequence_nr() - 1, site)
+        return mode, site, "backward" if node is None else node.name().rpartition("::")[2]
+
+    def _is_recomputing(self) -> bool:
+        stack = self.runtime.calls.stack
+        if stack and (stack[-1].mode is Mode.RECOMPUTE or not _is_outside_function()):
+            return True
+        return _is_grad_enabled() and not torch._C._autograd._get_current_graph_task_keep_graph()
+
+    def _forward_site(self, operator: str, sites: dict[int, Site], around: Site | None) -> Site | None:
+        stack = self.runtime.calls.stack
+        if stack:
+            self.root, module = stack[-1].root, stack[-1].name
+        else:
+            module = LOSS_CODE if around is None else around.module
+        if self.root is None:
+            return None
+        site = _new(Site, (self.root, module, operator, calling_lines() if self._lines else _NO_LINES))
+        # Autograd has made this operator's node already. Later operators that make none must not claim it.
+        sites.setdefault(_get_sequence_nr() - 1, site)
+        return site
+
+
+class OperatorLens(Lens):
+    """On from a training call to the end of backward, so that the loss code is seen too."""
+
+    detail = Detail.OPERATORS
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._watcher = _Watcher(runtime)
+        self._on = False
+        self._outer: list[Mode | None] = []
+        self._step: int | None = None
+
+    def allows(self, root: Root) -> bool:
+        return self._runtime.replaying or not root.compiled
+
+    def enter(self, mode: Mode, wanted: bool) -> None:
+        if mode is Mode.REPLAY:
+            return
+        self._outer.append(self._watcher.mode)
+        if self._step != self._runtime.run.step and mode is Mode.TRAIN:
+            self._step = self._runtime.run.step
+            self._watcher.forget(everything=not wanted or len(self._runtime.run.optimizers) < 2)
+        self._switch(mode if wanted else None)
+
+    def leave(self, mode: Mode, failed: bool) -> None:
+        if mode is not Mode.REPLAY:
+            outer = self._outer.pop() if self._outer else None
+            self._switch(None if failed else self._watcher.mode if mode is Mode.TRAIN else outer)
+
+    def before_backward(self) -> None:
+        runtime = self._runtime
+        # Something in between may have switched it off, such as a call of a compiled model.
+        if any(call.detail & self.detail for call in runtime.steps.calls) and not runtime.steps.repeating:
+            runtime.dispatcher.ask(runtime.run.step, Mode.RECOMPUTE)
+            self._switch(None if any(call.root.compiled for call in runtime.steps.calls) else Mode.TRAIN)
+
+    def after_backward(self) -> None:
+        self._watcher.forget(everything=False)
+        self.close()
+
+    def close(self) -> None:
+        if not self._runtime.replaying:
+            self._switch(None)
+
+    def _switch(self, mode: Mode | None) -> None:
+        self._watcher.listen(mode)
+        if self._on or mode is not None:
+            self._on = mode is not None
+            self._watcher.switch(self._on)
+
+
+def watching_replay(runtime: Runtime) -> contextlib.AbstractContextManager[None]:
+    """A replay is seen whole, with its backward, by a watcher of its own."""
+    watcher = _Watcher(runtime)
+    watcher.listen(Mode.REPLAY)
+    return watcher.on()
+
+
+def install(runtime: Runtime) -> None:
+    if not any(isinstance(lens, OperatorLens) for lens in runtime.calls.lenses):
+        lens = OperatorLens(runtime)
+        runtime.calls.lenses.append(lens)
+        runtime.on_stop(lens.close)

@@ -1,0 +1,67 @@
+"""Gives tensor-parallel activations their layout back, for the record.
+
+A parallelized module returns `DTensor.to_local()`: a plain shard. Its node in the autograd graph still
+knows the layout, and elementwise operators keep it.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyperhooks.collector.rows import Key
+from hyperhooks.tensors.unwrap import is_distributed, local, unobserved
+
+_ELEMENTWISE = frozenset(
+    f"{name}Backward"
+    for name in (
+        *("Add", "Sub", "Mul", "Div", "Neg", "Pow", "Clamp", "Clone", "ToCopy", "NativeDropout"),
+        *("Relu", "LeakyRelu", "Gelu", "Silu", "Mish", "Elu", "Tanh", "Sigmoid", "Softplus"),
+    )
+)
+_MOST_NODES = 24
+
+
+def _spec_behind(tensor: Tensor) -> Any:
+    waiting: list[Any] = [tensor.grad_fn]
+    for node in waiting:
+        if node is None or len(waiting) > _MOST_NODES:
+            continue
+        spec = getattr(node, "dtensor_spec", None)
+        if spec is not None:
+            partial = any(placement.is_partial() for placement in spec.placements)
+            if node._input_metadata[0].shape == list(tensor.shape) and (node is waiting[0] or not partial):
+                return spec
+        elif type(node).__name__.rstrip("0123456789") in _ELEMENTWISE:
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return None
+
+
+class ShardLayouts:
+    def __init__(self) -> None:
+        self._outputs: dict[tuple[str, str, str], tuple[Any, torch.Size | None]] = {}
+
+    def __call__(self, tensor: Tensor, key: Key) -> Tensor:
+        if is_distributed(tensor) or tensor.is_nested:
+            return tensor
+        root, name, kind, _, _, slot = key
+        if kind == "grad_output":
+            spec, shape = self._outputs.get((root, name, slot), (None, None))
+            if (
+                spec is None
+                or shape != tensor.shape
+                or any(placement.is_partial() for placement in spec.placements)
+            ):
+                return tensor
+        else:
+            spec = _spec_behind(tensor)
+            if kind == "output":
+                self._outputs[root, name, slot] = (spec, None if spec is None else tensor.shape)
+        if spec is None:
+            return tensor
+        values = local(tensor)
+        with unobserved():
+            return sys.modules["torch.distributed.tensor"].DTensor(values.detach(), spec, requires_grad=False)

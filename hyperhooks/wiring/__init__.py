@@ -1,0 +1,1 @@
+"""Puts runtime, hooks, collector and store together."""

@@ -1,0 +1,18 @@
+"""Where a NaN was born: by replay in the default mode, and by tracing every step with the preset `nan`."""
+
+from __future__ import annotations
+
+from hyperhooks.events import Hook
+from hyperhooks.wiring.features import Setup
+
+
+def hooks(setup: Setup) -> list[Hook]:
+    if not (setup.defaults or setup.has("nan")):
+        return []
+    from hyperhooks.hooks.nan.hook import NanHook
+    from hyperhooks.hooks.nan.tracing_hook import TracingNanHook
+    from hyperhooks.runtime.probes import loss_code
+
+    setup.runtime.shield(loss_code.install, setup.runtime)
+    kind = TracingNanHook if setup.has("nan") else NanHook
+    return [kind(setup.settings.overflow_nums, setup.settings.overflow_mb)]

@@ -1,0 +1,47 @@
+"""Looks out for a process group, which mostly starts after hyperhooks does."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
+
+from hyperhooks.collector.context import Context
+from hyperhooks.events import Hook, LoaderStart, Wake
+from hyperhooks.wiring import place
+from hyperhooks.wiring.features import Setup
+
+if TYPE_CHECKING:
+    from hyperhooks.wiring.job import Job
+
+
+class Lookout(Hook):
+    def __init__(self, setup: Setup) -> None:
+        self.defaults = False
+        self._setup = setup
+        self._job: Job | None = None
+
+    def look(self) -> None:
+        if self._job is None and (place.has_process_group() or place.rank_and_world_size()[1] > 1):
+            from hyperhooks.wiring.job import Job
+
+            self._job = Job(self._setup)
+        if self._job is not None:
+            self._job.join(self.defaults)
+
+    def on_loader_start(self, event: LoaderStart, context: Context) -> None:
+        self.look()
+
+    def on_wake(self, event: Wake, context: Context) -> None:
+        self.look()
+        if self._job is not None and event.reasons != {"evaluation"}:
+            self._job.forget_spreads()
+
+
+_lookouts: WeakValueDictionary[int, Lookout] = WeakValueDictionary()
+
+
+def hooks(setup: Setup) -> list[Hook]:
+    # A later `attach` may add the default hooks to a run that has its lookout already.
+    lookout = _lookouts.setdefault(id(setup.runtime), Lookout(setup))
+    lookout.defaults |= setup.defaults
+    return [lookout] if setup.first else []
