@@ -1,0 +1,72 @@
+"""One pass over a run, in bounded memory, for all that the report draws."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from hyperhooks.analysis.curves import NAMES, Curve, series_of_rank
+from hyperhooks.analysis.layers import Layers
+from hyperhooks.analysis.progress import behind
+from hyperhooks.analysis.ranges import Ranges
+from hyperhooks.analysis.rank_spread import RankSpread
+from hyperhooks.analysis.tensors import Catalog, plan_windows, read_window
+from hyperhooks.store import Run
+
+Progress = Callable[[Sequence[Any], int, str], Iterable[Any]]
+"""Takes items, their number and what is being done, and yields the items."""
+
+
+def no_progress(items: Sequence[Any], total: int, description: str) -> Iterable[Any]:
+    return items
+
+
+class Survey:
+    def __init__(self, run: Run, progress: Progress = no_progress) -> None:
+        self.run = run
+        self.catalog = Catalog()
+        self.ranges = Ranges()
+        self.ranks = RankSpread(run)
+        self.curves = self._read_series(progress)
+        self.steps = run.stat_steps()
+        self.layers = Layers(self.catalog, self.steps, loss_is_scaled="loss_scale" in self.curves)
+        windows = plan_windows(run, self.steps)
+        self._read_statistics(progress(windows, len(windows), "Reading statistics"))
+        self.updates_are_estimated = not self.layers.update.recorded
+        if self.updates_are_estimated:
+            self._estimate_updates(progress(windows, len(windows), "Reading weights"))
+        self._judge_ranks()
+
+    def _read_series(self, progress: Progress) -> dict[str, Curve]:
+        curves = {name: Curve() for name in NAMES}
+        for rank in progress(self.run.recorded_ranks, len(self.run.recorded_ranks), "Reading series"):
+            for name, (steps, values) in series_of_rank(self.run, rank).items():
+                curves[name].add(steps, values)
+                self.ranks.add_series(rank, name, steps, values)
+        return {name: curve for name, curve in curves.items() if len(curve.steps)}
+
+    def _read_statistics(self, windows: Iterable[Sequence[int]]) -> None:
+        for steps in windows:
+            if window := read_window(self.run, self.catalog, steps):
+                self.layers.add(window)
+                self.ranges.add(window.local)
+                if len(self.run.recorded_ranks) > 1:
+                    self.ranks.add_rows(window.local)
+
+    def _estimate_updates(self, windows: Iterable[Sequence[int]]) -> None:
+        for steps in windows:
+            if window := read_window(self.run, self.catalog, steps, "param", ["sketch"]):
+                self.layers.estimate_updates(window.whole)
+
+    def _judge_ranks(self) -> None:
+        accounts = self.ranks.accounts
+        for rank in behind(self.run.progress):
+            accounts[rank].is_behind = True
+        for finding in self.run.findings:
+            listed = finding.facts.get("ranks")
+            ranks = (
+                [rank for rank in listed if type(rank) is int] if isinstance(listed, list) else [finding.rank]
+            )
+            if finding.is_alarm and not accounts.keys() <= set(ranks):
+                for rank in accounts.keys() & set(ranks):
+                    accounts[rank].alarms.append(finding.code)

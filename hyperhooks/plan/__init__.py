@@ -1,0 +1,1 @@
+"""Planning before a run: pipeline splits and data mixtures. Nothing here imports torch."""

@@ -1,0 +1,81 @@
+"""What is wrong, and where: the verdict, the findings and the checks."""
+
+from __future__ import annotations
+
+import json
+from typing import NamedTuple
+
+from hyperhooks.analysis.progress import spans
+from hyperhooks.findings import Finding, Severity, Status, jsonable
+from hyperhooks.report.html.cells import short
+from hyperhooks.report.overview import damage_lines, position_lines, state_line
+from hyperhooks.report.summary import listed, trained_lines, verdict
+from hyperhooks.store import Run
+
+_MOST_FINDINGS = 300
+_LONGEST_TEXT = 3_000
+
+
+class Card(NamedTuple):
+    anchor: str
+    finding: Finding
+
+    @property
+    def place(self) -> str:
+        finding, shared = self.finding, self.finding.facts.get("ranks")
+        ranks = [rank for rank in shared if type(rank) is int] if isinstance(shared, list) else []
+        place = [] if finding.step is None else [f"step {finding.step:,}"]
+        place += (
+            [f"ranks {listed(spans(ranks))}"] if ranks[1:] else [f"rank {finding.rank}"] * bool(finding.rank)
+        )
+        return ", ".join(place)
+
+    @property
+    def facts(self) -> list[tuple[str, str]]:
+        facts = {**self.finding.facts, "config keys": ", ".join(self.finding.related_config)}
+        return [
+            (short(name), short(value if isinstance(value, str) else json.dumps(jsonable(value)), 300))
+            for name, value in list(facts.items())[:20]
+            if value != ""
+        ]
+
+    def text(self, field: str) -> str:
+        return short(getattr(self.finding, field) or "", _LONGEST_TEXT)
+
+
+class FirstScreen:
+    def __init__(self, run: Run) -> None:
+        self.name = run.path.absolute().name
+        self.state = state_line(run)
+        self.verdict = verdict(run.findings, run.checks)
+        self.trained = [line.strip() for line in trained_lines(run.note("trained"))]
+        self.positions = position_lines(run)
+        self.damage = damage_lines(run)
+        ordered = sorted(run.findings, key=lambda finding: list(Severity).index(finding.severity))
+        self.cards = [Card(f"finding-{index}", finding) for index, finding in enumerate(ordered)]
+        self.groups = self._by_code()
+        self.left_out = len(self.cards) - sum(map(len, self.groups))
+        self.checks = {
+            status.value: [short(check.name) for check in run.checks if check.status is status]
+            for status in (Status.FAILED, Status.SKIPPED, Status.PASSED)
+        }
+        self.reasons = _skipped_by_reason(run)
+        is_clean = run.status == "finished" and self.checks["passed"] and not (self.damage or self.positions)
+        alarms = [finding for finding in ordered if finding.is_alarm]
+        self.tone = alarms[0].severity.value if alarms else "passed" if is_clean else "info"
+
+    def _by_code(self) -> list[list[Card]]:
+        """One code that recurs cannot crowd out the others."""
+        groups: dict[tuple[Severity, str], list[Card]] = {}
+        for card in self.cards:
+            groups.setdefault((card.finding.severity, card.finding.code), []).append(card)
+        each = max(1, _MOST_FINDINGS // max(1, len(groups)))
+        return [cards[:each] for cards in groups.values()][:_MOST_FINDINGS]
+
+
+def _skipped_by_reason(run: Run) -> dict[str, list[str]]:
+    names: dict[str, list[str]] = {}
+    for check in run.checks:
+        if check.status is Status.SKIPPED:
+            names.setdefault(short(check.reason, 600), []).append(short(check.name))
+    return names

@@ -1,0 +1,67 @@
+"""A comparison of two runs: its verdict, and the error along the model's depth."""
+
+from __future__ import annotations
+
+import math
+import os
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from hyperhooks.findings import printable
+from hyperhooks.report.comparison import describe
+from hyperhooks.report.html import cells
+
+if TYPE_CHECKING:
+    from hyperhooks.analysis.compare import Comparison, Entry
+
+_MOST_POINTS = 3_000
+_HEADLINES = {
+    "identical": ("passed", "The two runs are identical"),
+    "drift": ("passed", "The two runs are equal within rounding"),
+    "different": ("error", "The two runs differ"),
+    "different-data": ("warning", "The two runs got different batches"),
+    "nothing-in-common": ("warning", "The two runs have nothing in common"),
+}
+
+
+class TwoRuns:
+    def __init__(self, comparison: Comparison) -> None:
+        self.tone, self.headline = _HEADLINES[comparison.verdict]
+        a, b = _without_shared_folder(comparison.a, comparison.b)
+        self.account = describe(replace(comparison, a=a, b=b))
+        first = comparison.first_divergence
+        self.place = "" if first is None else cells.short(f"step {first.step:,}, {first.entry.label}", 400)
+        self.cause = "" if first is None else cells.short(first.message, 3_000)
+        self.step = comparison.depth[0].step if comparison.depth else None
+        self.depth = [_point(entry) for entry in _worst(comparison.depth)]
+
+
+def _without_shared_folder(*paths: str) -> list[str]:
+    """Enough of each path to tell them apart. The page may be sent to anyone."""
+    whole = [os.path.abspath(path) for path in paths]
+    folder = os.path.commonprefix([os.path.dirname(path) + os.sep for path in whole]).rpartition(os.sep)[0]
+    return [os.sep.join(path.removeprefix(folder + os.sep).split(os.sep)[-3:]) for path in whole]
+
+
+def _worst(entries: list[Entry]) -> list[Entry]:
+    """Of too many, the first divergence and the largest error of each stretch."""
+    paired = [
+        entry for entry in entries if entry.status not in ("only-a", "only-b") and entry.kind != "series"
+    ]
+    width = max(1, -(-len(paired) // _MOST_POINTS))
+    stretches = (paired[start : start + width] for start in range(0, len(paired), width))
+    return [max(stretch, key=_badness) for stretch in stretches]
+
+
+def _badness(entry: Entry) -> tuple[bool, float]:
+    return entry.status == "first", math.inf if entry.error is None else entry.error
+
+
+def _point(entry: Entry) -> dict[str, Any]:
+    error, limit = (
+        float(f"{value:.4g}") if value is not None and math.isfinite(value) else None
+        for value in (entry.error, entry.limit)
+    )
+    label = printable(cells.short(entry.label + (f", rank {entry.rank}" if entry.rank else "")))
+    kind = printable(cells.short(entry.kind))
+    return {"label": label, "kind": kind, "status": entry.status, "error": error, "limit": limit}
