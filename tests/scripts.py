@@ -1,0 +1,123 @@
+"""Runs training scripts in processes of their own.
+
+Importing torch and the trainers takes ten times as long as most scripts, so `run_script` forks from a
+process that has imported them. `run_python` starts from nothing, and is for what depends on that:
+start-up, launchers, signals and several ranks.
+"""
+
+import atexit
+import multiprocessing
+import os
+import runpy
+import subprocess
+import sys
+import textwrap
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+from support import clean_environment
+
+_forks = multiprocessing.get_context("forkserver")
+_forks.set_forkserver_preload(
+    [
+        "torch",
+        "torch._dynamo",
+        "accelerate",
+        "lightning",
+        "transformers.trainer",
+        "transformers.modeling_utils",
+        "peft",
+    ]
+)
+
+
+@dataclass
+class Outcome:
+    status: int
+    stdout: str
+    stderr: str
+    runs: Path
+
+    @property
+    def final(self):
+        """The last line on standard output, where a script prints the hash of its weights."""
+        assert self.status == 0, self.stderr
+        return self.stdout.splitlines()[-1]
+
+    @property
+    def run(self):
+        import hyperhooks
+
+        return hyperhooks.load(self.runs)
+
+    @property
+    def alarms(self):
+        """The errors and warnings of a script that ran to its end, with no failure of our own."""
+        assert self.status == 0, self.stderr
+        assert "Training goes on" not in self.stderr, self.stderr
+        return [finding for finding in self.run.findings if finding.is_alarm]
+
+
+def write_script(folder, source, name="train.py"):
+    path = Path(folder) / name
+    path.write_text(textwrap.dedent(source))
+    return path
+
+
+def _new_place(folder):
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    place = Path(folder) / f"launch{len(list(Path(folder).glob('launch*')))}"
+    place.mkdir()
+    return place
+
+
+def _in_fork(script, arguments, folder, place, environment):
+    for descriptor, name in ((1, "stdout"), (2, "stderr")):
+        os.dup2(os.open(place / name, os.O_WRONLY | os.O_CREAT), descriptor)
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(folder)
+    multiprocessing.set_start_method("fork", force=True)
+    sys.argv = [script, *arguments]
+    sys.path.insert(0, os.path.dirname(script))
+    from hyperhooks.wiring.activation import activate
+
+    try:
+        activate()
+        runpy.run_path(script, run_name="__main__")
+    except Exception as error:
+        sys.last_value = error
+        traceback.print_exc()
+        raise SystemExit(1) from None
+    finally:
+        atexit._run_exitfuncs()
+
+
+def run_script(script, *arguments, folder, hyperhooks="1", timeout=300, **variables):
+    """Run `script` in `folder` with `HYPERHOOKS` set to `hyperhooks`."""
+    place = _new_place(folder)
+    environment = clean_environment(
+        **{"HYPERHOOKS": hyperhooks, "HYPERHOOKS_DIR": place / "runs", **variables}
+    )
+    process = _forks.Process(
+        target=_in_fork, args=(os.path.abspath(script), list(map(str, arguments)), folder, place, environment)
+    )
+    process.start()
+    process.join(timeout)
+    process.kill()
+    process.join()
+    output = ((place / name).read_text() for name in ("stdout", "stderr"))
+    return Outcome(process.exitcode, *output, Path(environment["HYPERHOOKS_DIR"]))
+
+
+def run_python(*arguments, folder, hyperhooks="1", timeout=300, **variables):
+    place = _new_place(folder)
+    environment = clean_environment(
+        **{"HYPERHOOKS": hyperhooks, "HYPERHOOKS_DIR": place / "runs", **variables}
+    )
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(
+        command, capture_output=True, text=True, cwd=folder, env=environment, timeout=timeout
+    )
+    return Outcome(done.returncode, done.stdout, done.stderr, Path(environment["HYPERHOOKS_DIR"]))
