@@ -57,6 +57,8 @@ def measure(
             else:
                 if walk and has_memory(tensor, span, width):
                     return info, _run(tensor.data_ptr(), walk, per_sample, fingerprint, _thread_count())
+                if walk and not span:  # such as the start of every key-value cache
+                    return info, EMPTY
     with unobserved():
         return _describe(tensor), _measure_any(tensor, per_sample, fingerprint)
 
