@@ -38,6 +38,12 @@ def is_failure(error: BaseException | None) -> bool:
     return error is not None and not (isinstance(error, SystemExit) and not error.code)
 
 
+def status_after(error: BaseException | None) -> str:
+    if not is_failure(error):
+        return "finished"
+    return "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+
+
 def ending_error() -> BaseException | None:
     """What is unwinding the stack, or what has ended the script or the worker."""
     interactive = hasattr(sys, "ps1")  # there, the last error did not end the process

@@ -14,11 +14,12 @@ from torch.optim import Optimizer
 
 from hyperhooks.config import switch
 from hyperhooks.events import Hook, TrainerFacts
+from hyperhooks.events.ending import status_after
 from hyperhooks.events.model import unwrap
 from hyperhooks.findings import Check, Finding
 from hyperhooks.runtime.updates import inner_optimizer
 from hyperhooks.wiring import session as sessions
-from hyperhooks.wiring.session import Session, status_after
+from hyperhooks.wiring.session import Session
 from hyperhooks.wiring.settings import Choice, load_settings
 
 _attachments: list[Attachment] = []

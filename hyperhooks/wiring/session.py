@@ -11,7 +11,7 @@ import sys
 from hyperhooks.collector import Collector, RunPlace, tell
 from hyperhooks.config import Settings, switch
 from hyperhooks.events import Hook, RunState
-from hyperhooks.events.ending import ending_error, follow_worker, is_failure
+from hyperhooks.events.ending import ending_error, follow_worker, status_after
 from hyperhooks.files import nearest
 from hyperhooks.findings import TrainingFault
 from hyperhooks.report.explanations import explanations
@@ -28,12 +28,6 @@ _current: Session | None = None
 
 def current() -> Session | None:
     return _current
-
-
-def status_after(error: BaseException | None) -> str:
-    if not is_failure(error):
-        return "finished"
-    return "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
 
 
 class Session:

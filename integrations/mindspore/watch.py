@@ -6,7 +6,6 @@ import atexit
 import functools
 import os
 import platform
-import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -20,6 +19,7 @@ from hyperhooks import __version__
 from hyperhooks.collector import Collector, RunPlace, tell
 from hyperhooks.config import Settings, switch
 from hyperhooks.events import RunState
+from hyperhooks.events.ending import ending_error, status_after
 from hyperhooks.files import InputError
 from hyperhooks.findings import Check, Finding, TrainingFault
 from hyperhooks.report.summary import closing_lines
@@ -251,17 +251,11 @@ class Watch:
         while self._undo:
             self._undo.pop()()
         collector = self._collector
-        collector.close(
-            "finished"
-            if error is None
-            else "interrupted"
-            if isinstance(error, KeyboardInterrupt)
-            else "failed"
-        )
+        collector.close(status_after(error))
         tell(closing_lines(collector.outlet.notes.get("trained"), self.checks, self.findings, self.path))
 
     def _close_at_exit(self) -> None:
-        self.close(getattr(sys, "last_value", None))
+        self.close(ending_error())
 
     def __enter__(self) -> Watch:
         return self

@@ -107,6 +107,18 @@ def test_a_train_one_step_cell_and_a_copy():
     assert run.steps == len(rows(run, name="last", kind="output")) == 2
 
 
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [(SystemExit(0), "finished"), (SystemExit(1), "failed"), (KeyboardInterrupt(), "interrupted")],
+)
+def test_the_record_says_how_the_script_ended(ending, status):
+    network = Net()
+    with pytest.raises(type(ending)), attach(network) as watched:
+        train(network, None, 1)
+        raise ending
+    assert hyperhooks.load(watched.path).status == status
+
+
 def test_values_and_structure():
     run, _ = watch(Net(), config={"presets": "tensors", "names": "first"})
     first, second, _ = rows(run, name="first", kind="input")
