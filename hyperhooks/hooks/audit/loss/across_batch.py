@@ -118,11 +118,13 @@ class AcrossBatch(PassCheck):
 
     def _report(self, mixer: Mixer, context: Context) -> None:
         place = mixer.place
+        severity = Severity.ERROR
         if mixer.scrambled:
             cause = "Its input was reshaped where it had to be transposed."
             fix = "use transpose(0, 1) in place of view or reshape."
         elif mixer.rows == 1:
             cause = "It gets the whole batch as one sequence."
+            severity = Severity.WARNING  # a few methods, such as BatchFormer, do just this on purpose
             fix = "give it samples, positions and features as three axes, with batch_first=True."
         elif getattr(place.module_object, "batch_first", None) is False:
             cause = "batch_first is False, but its input has the samples first."
@@ -132,6 +134,7 @@ class AcrossBatch(PassCheck):
             fix = "put the samples first; with batch_first=True, do not transpose."
         finding = ACROSS_BATCH.finding(
             f"The {place} mixes the samples of a batch.\n{cause}",
+            severity=severity,
             phase="forward",
             owner_fqn=place.module,
             facts={

@@ -67,6 +67,12 @@ def test_other_causes(settings):
     expect(train(Tagger(**settings), tag, DataLoader(text(18, 10), 6)), CODE)
 
 
+def test_a_batch_as_one_sequence_is_only_a_warning():
+    model = Tagger(before=lambda x: x.mean(1, keepdim=True), after=lambda x: x.expand(-1, 10, -1))
+    run = train(model, tag, DataLoader(text(18, 10), 6))
+    expect(run, CODE, "one sequence", '"severity": "warning"')
+
+
 @pytest.mark.parametrize("build", [same, compiled])
 def test_the_loss_shows_the_samples(build):
     expect(train(build(Tagger()), lambda model, _: classify(model, text())), CODE, "TransformerEncoderLayer")
