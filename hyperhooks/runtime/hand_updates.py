@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from hyperhooks.events import Param
-from hyperhooks.tensors.measure import local
+from hyperhooks.tensors.unwrap import local, readable, unobserved
 
 _WITNESSES = 4
 _MOST_ELEMENTS = 4096
@@ -15,9 +15,10 @@ _MOST_ELEMENTS = 4096
 
 def _sample(param: Param) -> torch.Tensor | None:
     tensor = param.tensor
-    if tensor is None or tensor.is_meta or tensor.layout is not torch.strided:
+    if tensor is None or tensor.layout is not torch.strided:
         return None
-    values = local(tensor).detach()
+    with unobserved():
+        values = readable(local(tensor))
     if type(values) is not torch.Tensor:
         return None
     while values.numel() > _MOST_ELEMENTS and not values.is_contiguous() and values.dim() > 1:

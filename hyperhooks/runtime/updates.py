@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 import torch
@@ -53,12 +53,12 @@ class Updates:
         self.next_scale: Tensor | None = None
         self._loss: Tensor | None = None
         self._norms: GradientNorms | None = None
-        # Optimizers are kept by id, so that none is kept alive.
+        # Optimizers are kept by id or weakly, so that none is kept alive.
         self._delivered: set[int] = set()
         self._stepped: set[int] = set()
         self._used_gradients: set[int] = set()
         self._unscaled: set[int] = set()
-        self._searched: set[int] = set()
+        self._searched: WeakSet[Optimizer] = WeakSet()
         self._holdings: dict[int, list[Param]] = {}
         self._by_tensor: dict[int, Param] | None = None
         self._whole_holdings: WeakKeyDictionary[Optimizer, tuple[list[int], list[Param], list[Param]]]
@@ -70,7 +70,6 @@ class Updates:
     def register(self, optimizer: Optimizer, source: str | None = None) -> OptimizerFacts:
         if optimizer not in self._run.optimizers:
             self._run.optimizers[optimizer] = OptimizerFacts(source=source)
-            self._searched.discard(id(optimizer))
             self._holdings.pop(id(optimizer), None)
             self._runtime.steps.wake_reasons.add("optimizer")
         return self._run.optimizers[optimizer]
@@ -115,8 +114,8 @@ class Updates:
 
     def find_models(self) -> None:
         for optimizer in list(self._run.optimizers):
-            if id(optimizer) not in self._searched:
-                self._searched.add(id(optimizer))
+            if optimizer not in self._searched:
+                self._searched.add(optimizer)
                 self._runtime.models.find_for(optimizer)
                 self._forget_holdings()
 
@@ -134,6 +133,10 @@ class Updates:
         self._delivered.clear()
         self._used_gradients.clear()
         self._forget_holdings()
+        if not self._gradient_count:  # gradient hooks may do the update, and leave no gradient behind
+            called = {call.root for call in self._runtime.steps.calls if not call.root.hidden_gradients}
+            watched = self._runtime.models.parameters()
+            self.expect_hand_update([param for param in watched if param.root in called and param.trainable])
 
     def measure(self, parameters: Sequence[Param], scaled: bool = True) -> GradientNorms:
         reached, gradients = gradients_of(parameters)

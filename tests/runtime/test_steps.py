@@ -139,6 +139,20 @@ def test_updates_by_hand_count(through_data):
     assert gradients[-1]["norm"] == norm(model[0].weight.grad)
 
 
+def test_updates_by_hand_inside_backward_count():
+    def update(weight):
+        weight.data -= 0.1 * weight.grad
+        weight.grad = None
+
+    model = mlp()
+    for weight in model.parameters():
+        weight.register_post_accumulate_grad_hook(update)
+    with hyperhooks.attach(model) as run:
+        for _ in range(3):
+            loss_of(model).backward()
+    assert (steps_of(run), codes(run)) == (3, [])
+
+
 def test_updates_from_autograd_grad_count():
     model = mlp()
     with hyperhooks.attach(model, hooks=[StatsHook()]) as run:
