@@ -72,6 +72,10 @@ class GradientHook(Guard):
     def on_wake(self, event: Wake, context: Context) -> None:
         self._awake_until = event.step + _WATCHED_STEPS
         self._matched = False
+        roots = context.run.roots
+        self._latest = {
+            key: kept for key, kept in self._latest.items() if any(p.root in roots for p in kept.parameters)
+        }
 
     def on_step_start(self, event: StepStart, context: Context) -> None:
         self._match(context.run)

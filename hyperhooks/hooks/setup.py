@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import platform
 import re
@@ -15,8 +14,11 @@ import torch
 import hyperhooks
 from hyperhooks.collector.context import Context
 from hyperhooks.events import Event, Hook, Root, RunState, Wake
+from hyperhooks.hooks.trained import Trained, size_of
 from hyperhooks.tensors import kernel_name
 
+_MOST_TREES = 64
+"""A meta-learner makes a new model for every task."""
 _PACKAGES = ("torch", "numpy", "accelerate", "transformers", "lightning", "peft", "trl", "deepspeed")
 _SECRET_NAME = re.compile("token$|key|secret|passw|auth|credential", re.IGNORECASE)
 _SETTING_WORD = re.compile(r"[a-z][a-z_]{0,22}\d{0,2}")
@@ -41,10 +43,6 @@ def plain_settings(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in public if is_plain(name, value)}
 
 
-def _size(tensor: torch.Tensor | None) -> int:
-    return 0 if tensor is None or hasattr(tensor, "materialize") else math.prod(tensor.shape)
-
-
 def _tree(root: Root) -> dict[str, Any]:
     modules = [
         {"name": name, "class": type(module).__name__, "settings": plain_settings(vars(module))}
@@ -54,7 +52,7 @@ def _tree(root: Root) -> dict[str, Any]:
         {
             "name": param.name,
             "names": param.names,
-            "shape": list(tensor.shape) if _size(tensor) else [],
+            "shape": list(tensor.shape) if size_of(tensor) else [],
             "dtype": str(tensor.dtype).removeprefix("torch."),
             "trainable": tensor.requires_grad,
         }
@@ -90,8 +88,7 @@ class SetupHook(Hook):
     def __init__(self, config: Mapping[str, Any]) -> None:
         self._config = config
         self._trees: dict[str, dict[str, Any]] = {}
-        self._parts: dict[tuple[str, str], dict[str, Any]] = {}
-        self._trained: set[tuple[str, str]] = set()
+        self._trained = Trained()
         self._described = False
 
     def on_wake(self, event: Wake, context: Context) -> None:
@@ -112,27 +109,16 @@ class SetupHook(Hook):
         run = context.run
         # A model whose forward cannot be seen is known to train only by its gradients.
         roots = [r for r in run.roots if r.has_name or any(p.gradient is not None for p in r.parameters)]
-        for root in roots or run.roots:
-            if root.module is not None:
-                self._trees[root.name] = self._trees.get(root.name) or _tree(root)
-                self._count(root)
+        roots = [root for root in roots or run.roots if root.module is not None]
+        new = [root for root in roots if root.name not in self._trees][: _MOST_TREES - len(self._trees)]
+        self._trees.update({root.name: _tree(root) for root in new})
         if not self._described:
             context.note("setup", self._setup(run))
-        context.note("modules", list(self._trees.values()))
-        context.note("trained", list(self._parts.values()))
+        if new or not self._described:
+            context.note("modules", list(self._trees.values()))
+        context.note("trained", self._trained.count(roots, run))
         self._described = True
         context.sleep()
-
-    def _count(self, root: Root) -> None:
-        parts: dict[tuple[str, str], dict[str, Any]] = {}
-        for param in root.parameters:
-            if param.trainable:
-                self._trained.add((root.name, param.name))
-            empty = {"root": root.name, "part": param.part, "trainable": 0, "total": 0}
-            part = parts.setdefault((root.name, param.part), empty)
-            part["total"] += _size(param.tensor)
-            part["trainable"] += _size(param.tensor) * ((root.name, param.name) in self._trained)
-        self._parts.update(parts)
 
     def _setup(self, run: RunState) -> dict[str, Any]:
         versions = {name: str(getattr(sys.modules.get(name), "__version__", "")) for name in _PACKAGES}

@@ -48,6 +48,8 @@ class Models:
         self.nodes: dict[int, Node] = {}
         self._taken_names: Counter[str] = Counter()
         self._stand_ins: weakref.WeakKeyDictionary[Optimizer, Module] = weakref.WeakKeyDictionary()
+        self._survivors: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
+        """The modules that have outlived the trained model that held them."""
         self._parameters: list[Param] = []
         self._ever_trainable: set[Param] = set()
         self._never_trainable: list[Param] = []
@@ -84,6 +86,11 @@ class Models:
                 return node
             if not self._run.discovers or self._only_regroups(model) or _is_building_a_model():
                 return None
+            if id(model) not in self._survivors and (parts := self._rewrapped_parts(model)):
+                # A solver such as odeint wraps the model anew for each call. What lasts is the model.
+                for part in parts:
+                    self.watch(part).trained = True
+                return None
             holders = [
                 other for other in _modules_in_scope() if any(part is model for part in other.modules())
             ]
@@ -95,6 +102,20 @@ class Models:
         """Whether it is a mere view of trained models, such as a slice of a Sequential."""
         owners = (self.node(part) for part in model.modules() if part._parameters)
         return all(node is not None and node.root.trained for node in owners)
+
+    def _rewrapped_parts(self, shell: Module) -> list[Module]:
+        """The largest survivors in a module, if they hold all of its parameters."""
+        parts: list[Module] = []
+        inside: set[int] = set()
+        for part in shell.modules():
+            if id(part) in inside or next(part.parameters(), None) is None:
+                continue
+            if id(part) in self._survivors:
+                parts.append(part)
+                inside.update(map(id, part.modules()))
+            elif part._parameters:
+                return []
+        return parts
 
     def find_for(self, optimizer: Optimizer) -> None:
         """Find the models that an optimizer trains though no call of theirs was seen, as when compiled."""
@@ -139,6 +160,9 @@ class Models:
         alive = [root for root in roots if root.module is not None]
         changed = sum(root.refresh() for root in alive) > 0 or len(alive) < len(roots)
         if changed:
+            for root in roots:
+                if root.trained and root not in alive:
+                    self._survivors.update({id(part): part for _, part in root.named_modules()})
             roots[:] = alive
             self._index()
         return changed

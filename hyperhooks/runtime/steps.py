@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
+from weakref import WeakSet
 
 from hyperhooks.events import AfterUpdate, Call, Mode, Root, StepEnd, StepStart, Wake
 from hyperhooks.runtime.hand_updates import WeightWitness
@@ -44,7 +45,7 @@ class Steps:
         self.calls: list[Call] = []
         self.call_counts: Counter[tuple[Root, str]] = Counter()
         self.doubts: list[Doubt] = []
-        self.validates_with_grad: set[Root] = set()
+        self.validates_with_grad: WeakSet[Root] = WeakSet()
         self.witness: WeightWitness | None = None
         self.wake_reasons = {"start"}
         self.before_first_step: list[Callable[[], None]] = []

@@ -8,6 +8,11 @@ from hyperhooks.events import Hook, RunState, StepStart, Wake
 _WAKES_ALWAYS_HEEDED = 8
 
 
+def heeds(wakes: int) -> bool:
+    """Ever fewer wakes count, since a meta-learner makes a new model and optimizer for every task."""
+    return wakes <= _WAKES_ALWAYS_HEEDED or wakes.bit_count() == 1
+
+
 class DeepCheck(Hook):
     steps = 4
     """How many updates it watches after a wake."""
@@ -33,8 +38,7 @@ class DeepCheck(Hook):
         run = context.run
         if event.reasons & self.wakes_on or not self._wakes:
             self._wakes += 1
-            # A meta-learner makes a new model and optimizer for every task.
-            if self._wakes <= _WAKES_ALWAYS_HEEDED or self._wakes.bit_count() == 1:
+            if heeds(self._wakes):
                 self._last_step, self._last_pass = run.steps + self.steps, run.backwards + self.passes
                 self.begin(event, context)
         self.rest_if_done(context)

@@ -13,6 +13,14 @@ from hyperhooks.hooks.state.slots import segments
 
 
 @dataclass(eq=False)
+class Schedule:
+    """When an optimizer updated, counted in backward passes."""
+
+    first: int
+    last: int
+
+
+@dataclass(eq=False)
 class Weight:
     """A parameter's history. It holds no tensor, and outlives the model."""
 
@@ -24,8 +32,8 @@ class Weight:
     """From before its first update."""
     now: Print | None = None
     """At the last save."""
-    optimizer: int | None = None
-    """The number of the last optimizer that trained it; None if it is frozen."""
+    optimizer: Schedule | None = None
+    """That of the last optimizer that trained it; None if it is frozen."""
     label: str = ""
     """The variable that holds its model, where there are several."""
     saved: bool = False

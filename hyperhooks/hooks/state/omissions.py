@@ -39,14 +39,6 @@ class Checkpoint:
     """All that the run had at the time."""
 
 
-@dataclass
-class Schedule:
-    """When an optimizer updated, counted in backward passes."""
-
-    first: int
-    last: int
-
-
 def full_name(weight: Weight) -> str:
     return f"{weight.label}.{weight.name}".strip(".")
 
@@ -87,22 +79,21 @@ def _was_merged(weight: Weight, checkpoint: Checkpoint) -> bool:
     return False
 
 
-def excuses(
-    lacking: list[Weight], checkpoint: Checkpoint, schedules: dict[int, Schedule], ranks: int
-) -> dict[Weight, str]:
+def excuses(lacking: list[Weight], checkpoint: Checkpoint, ranks: int) -> dict[Weight, str]:
     """For each of these that may be missing on purpose, why."""
     held = [weight for weight in checkpoint.held if weight.trained]
     if checkpoint.foreign:
         return dict.fromkeys(lacking, f"it may have been merged into {checkpoint.foreign[0]}")
     if ranks > 1 and any(_ONE_OF_SEVERAL.search(os.path.basename(path)) for path in checkpoint.paths):
         return dict.fromkeys(lacking, "another rank may have saved it")
-    saved = [schedules[number] for number in {weight.optimizer for weight in held} if number is not None]
+    saved = {weight.optimizer for weight in held if weight.optimizer is not None}
     whole = bool(held) and not checkpoint.optimizers and _is_whole_part(held, checkpoint)
     touched = {weight.model for weight in checkpoint.held | checkpoint.stale}
     pretrained = {w.model for w in checkpoint.weights if w.optimizer is None and len(w.shape) > 1}
     found = {}
     for weight in lacking:
-        own = schedules[weight.optimizer]  # type: ignore[index]
+        own = weight.optimizer
+        assert own is not None
         together = any(own.last == other.last for other in saved) or (not held and weight.model in touched)
         earlier_phase = weight.model in touched & pretrained and all(
             own.last < other.first for other in saved

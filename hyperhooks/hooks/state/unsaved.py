@@ -16,15 +16,14 @@ from hyperhooks.events import AfterUpdate, BeforeUpdate, Event, Hook, Root, Wake
 from hyperhooks.events.model import unwrap
 from hyperhooks.events.state import Scope, StateSaved
 from hyperhooks.findings import Code, Finding, Severity
-from hyperhooks.hooks.state.holdings import Weight, find_holdings
-from hyperhooks.hooks.state.omissions import Checkpoint, Schedule, excuses, full_name
+from hyperhooks.hooks.state.holdings import Schedule, Weight, find_holdings
+from hyperhooks.hooks.state.omissions import Checkpoint, excuses, full_name
 from hyperhooks.hooks.state.prints import take_prints
 from hyperhooks.hooks.state.slots import Slot, at, common_owner, listed
 from hyperhooks.hooks.state.snapshots import held_by
 
 CHECK = "trained-but-not-saved"
 NOT_SAVED = Code(CHECK, Severity.WARNING, "after a reload, this part is back at its initial weights.")
-_BY_HAND = 0
 
 
 class UnsavedHook(Hook):
@@ -35,9 +34,9 @@ class UnsavedHook(Hook):
         self._by_tensor: dict[int, Weight] = {}
         self._bare: dict[int, Weight] = {}
         """Tensors that only an optimizer and a variable hold, by id."""
-        self._numbers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-        self._schedules: dict[int, Schedule] = {}
-        self._surveyed: set[int] = set()
+        self._schedules: weakref.WeakKeyDictionary[Optimizer, Schedule] = weakref.WeakKeyDictionary()
+        self._by_hand: Schedule | None = None
+        self._surveyed: set[Schedule] = set()
         self._open: Checkpoint | None = None
         self._last: Checkpoint | None = None
         self._checkpoints = 0
@@ -52,32 +51,35 @@ class UnsavedHook(Hook):
             context.skip("no weights were saved while the run was watched")
 
     def on_before_update(self, event: BeforeUpdate, context: Context) -> None:
-        number = self._numbers.setdefault(event.optimizer, len(self._schedules) + 1)
-        if number not in self._surveyed:
-            self._survey({id(tensor): tensor for tensor in held_by(event.optimizer)}, number, context)
-        self._schedules[number].last = context.run.backwards
+        now = context.run.backwards
+        schedule = self._schedules.setdefault(event.optimizer, Schedule(now, now))
+        if schedule not in self._surveyed:
+            self._survey({id(tensor): tensor for tensor in held_by(event.optimizer)}, schedule, context)
+        schedule.last = now
 
     def on_after_update(self, event: AfterUpdate, context: Context) -> None:
-        if event.optimizer is None and _BY_HAND not in self._surveyed:
+        if event.optimizer is None and self._by_hand not in self._surveyed:
+            self._by_hand = self._by_hand or Schedule(context.run.backwards, context.run.backwards)
             tensors = (param.tensor for param in event.parameters)
-            self._survey({id(tensor): tensor for tensor in tensors if tensor is not None}, _BY_HAND, context)
+            self._survey(
+                {id(tensor): tensor for tensor in tensors if tensor is not None}, self._by_hand, context
+            )
 
-    def _survey(self, tensors: dict[int, Tensor], number: int, context: Context) -> None:
+    def _survey(self, tensors: dict[int, Tensor], schedule: Schedule, context: Context) -> None:
         """Fingerprint what has not been seen before, and note who trains it."""
         run = context.run
         if not self._surveyed or not tensors.keys() <= self._by_tensor.keys():
             self._survey_models(run.roots)
             self._by_tensor = {id(slot.tensor): weight for slot, weight in self._in_models.items()}
-        self._surveyed.add(number)
-        self._schedules.setdefault(number, Schedule(run.backwards, run.backwards))
+        self._surveyed.add(schedule)
         bare = {key: tensor for key, tensor in tensors.items() if tensor.requires_grad}
         for key in bare.keys() & self._by_tensor.keys():
-            self._by_tensor[key].optimizer = number
+            self._by_tensor[key].optimizer = schedule
             del bare[key]
         names = {id(value): name for name, value in self._scope().items()} if bare else {}
         for key in bare.keys() & names.keys() - self._bare.keys():
             (first,) = take_prints([bare[key]])
-            self._bare[key] = Weight(names[key], key, tuple(bare[key].shape), first, optimizer=number)
+            self._bare[key] = Weight(names[key], key, tuple(bare[key].shape), first, optimizer=schedule)
 
     def _survey_models(self, roots: list[Root]) -> None:
         self._in_models = {slot: w for slot, w in self._in_models.items() if slot.owner() is not None}
@@ -112,7 +114,7 @@ class UnsavedHook(Hook):
                 if weight is not None and tensor is not None and id(owner) in present:
                     weight.name, weight.model, weight.label = param.name, id(root), label
                     yield weight, tensor
-        held = [tensor for optimizer in list(self._numbers) for tensor in held_by(optimizer)]
+        held = [tensor for optimizer in list(self._schedules) for tensor in held_by(optimizer)]
         for value in (*variables.values(), *held) if self._bare else ():
             if id(value) in self._bare and issubclass(type(value), Tensor):
                 yield self._bare[id(value)], value
@@ -191,7 +193,7 @@ class UnsavedHook(Hook):
 
     def _judge(self, checkpoint: Checkpoint, context: Context, last: bool) -> None:
         lacking = [w for w in checkpoint.weights if w.trained and not w.saved and w not in self._reported]
-        excused = excuses(lacking, checkpoint, self._schedules, context.run.world_size) if lacking else {}
+        excused = excuses(lacking, checkpoint, context.run.world_size) if lacking else {}
         forgotten = [weight for weight in lacking if weight not in excused]
         if forgotten:
             self._reported.update(forgotten)

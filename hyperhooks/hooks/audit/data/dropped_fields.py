@@ -66,6 +66,7 @@ class DroppedFields(PassCheck):
     def judge(self, seen: Pass, event: BackwardEnd, context: Context) -> None:
         self._passes += 1
         self._with_gradient.update(event.norms.parameters)
+        self._with_gradient.intersection_update(p for root in context.run.roots for p in root.parameters)
         self._ran |= seen.modules
         self._output_shapes.update(shape[1:] for shape in seen.output_shapes)
         for call in seen.calls:

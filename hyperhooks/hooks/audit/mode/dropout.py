@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -17,7 +18,6 @@ from hyperhooks.events import (
     RootCall,
     RootFailure,
     RootReturn,
-    Wake,
 )
 from hyperhooks.events.source import source_line
 from hyperhooks.findings import Code, Finding, Severity
@@ -87,13 +87,10 @@ class DropoutCheck(Hook):
 
     def __init__(self) -> None:
         self._finder = _Finder()
-        self._looks: Counter[tuple[Root, str]] = Counter()
+        self._looks: WeakKeyDictionary[Root, Counter[str]] = WeakKeyDictionary()
         self._calls_to_watch = {Mode.EVAL: _FIRST_CALLS, Mode.TRAIN: 0}
         self._asked = False
         self._open: tuple[RootCall, list[torch.Tensor]] | None = None
-
-    def on_wake(self, event: Wake, context: Context) -> None:
-        self._looks = Counter({key: n for key, n in self._looks.items() if key[0].module is not None})
 
     def wants(self, step: int, mode: Mode) -> Detail:
         return Detail.FUNCTIONS if self._calls_to_watch.get(mode) else Detail.NONE
@@ -106,9 +103,11 @@ class DropoutCheck(Hook):
         self._open = None
         self._asked = self._calls_to_watch[event.mode] > 0
         self._calls_to_watch[event.mode] -= self._asked
-        key = (event.call.root, event.call.name)
-        if not event.module.training and self._looks[key] < _LOOKS_AT_EACH:
-            self._looks[key] += 1
+        if event.module.training:
+            return
+        looks = self._looks.setdefault(event.call.root, Counter())
+        if looks[event.call.name] < _LOOKS_AT_EACH:
+            looks[event.call.name] += 1
             self._open = event, _random_state(event)
 
     def on_root_failure(self, event: RootFailure, context: Context) -> None:

@@ -65,6 +65,12 @@ class StepCheck(Hook):
         self._tries: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
 
     def on_backward_start(self, event: BackwardStart, context: Context) -> None:
+        # Of the optimizers that are gone, only those that may yet be reported are kept.
+        alive = set(self._by_optimizer.values())
+        for idle in [idle for idle in self._idle if idle not in alive]:
+            if idle.facts.updates or idle.finding is None:
+                self._conclude(idle, context)
+                self._idle.remove(idle)
         for idle in self._idle:
             idle.versions = idle.read_versions()
 
@@ -115,16 +121,19 @@ class StepCheck(Hook):
         self._idle.remove(idle)
 
     def on_run_end(self, event: RunEnd, context: Context) -> None:
-        run = context.run
         for idle in self._idle:
-            enough = idle.passes >= _PASSES_AT_END or idle.cleared >= _CLEARED_PASSES_AT_END
-            if idle.facts.updates or idle.weights.moved() or _others_step(idle, run):
-                context.passed()
-            elif not enough or _ended_by_exception():
-                context.skip(f"the run ended after {idle.passes} backward passes, before a step was due")
-            else:
-                is_sure = not run.steps and not _is_accumulating(idle, run)
-                self._report(idle, Severity.ERROR if is_sure else Severity.WARNING, context)
+            self._conclude(idle, context)
+
+    def _conclude(self, idle: _Idle, context: Context) -> None:
+        run = context.run
+        enough = idle.passes >= _PASSES_AT_END or idle.cleared >= _CLEARED_PASSES_AT_END
+        if idle.facts.updates or idle.weights.moved() or _others_step(idle, run):
+            context.passed()
+        elif not enough or _ended_by_exception():
+            context.skip(f"an optimizer had only {idle.passes} backward passes, too few for a step to be due")
+        else:
+            is_sure = not run.steps and not _is_accumulating(idle, run)
+            self._report(idle, Severity.ERROR if is_sure else Severity.WARNING, context)
 
     def _describe(self, optimizer: Optimizer, idle: _Idle, run: RunState) -> Finding:
         return MISSING_STEP.finding(
