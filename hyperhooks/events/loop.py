@@ -74,6 +74,8 @@ class Wake(Event):
 
     reasons: frozenset[str]
     """Of `start`, `model`, `optimizer`, `unfreeze` and `evaluation`."""
+    routine: bool = False
+    """One of many in a row, as when each task gets a new model. A costly check should sleep on."""
 
 
 @dataclass(frozen=True, slots=True)

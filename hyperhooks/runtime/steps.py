@@ -11,6 +11,7 @@ from weakref import WeakSet
 from hyperhooks.events import AfterUpdate, Call, Mode, Root, StepEnd, StepStart, Wake
 from hyperhooks.runtime.hand_updates import WeightWitness
 from hyperhooks.runtime.numbering import Numbering
+from hyperhooks.runtime.rebuilds import Rebuilds
 
 if TYPE_CHECKING:
     from hyperhooks.runtime.core import Runtime
@@ -50,6 +51,7 @@ class Steps:
         self.wake_reasons = {"start"}
         self.before_first_step: list[Callable[[], None]] = []
         """Run when training starts, and again when a new model or optimizer joins."""
+        self._rebuilds = Rebuilds()
         self._has_work = False
         self._evaluated = False
         self._evaluations = 0
@@ -78,7 +80,7 @@ class Steps:
                 prepare()
         if self.updated or not self.started:
             self.start_step()
-        elif self.wake_reasons:
+        else:
             self._wake()
         self._runtime.collector.release_if_overdue()
         self._runtime.collector.rows.flush_if_full()
@@ -112,7 +114,10 @@ class Steps:
     def _wake(self) -> None:
         if self.wake_reasons:
             reasons, self.wake_reasons = frozenset(self.wake_reasons), set()
-            self._runtime.dispatcher.wake(Wake(*self.stamp(), reasons))
+            routine = self._rebuilds.is_routine(reasons, self._run.backwards)
+            self._runtime.dispatcher.wake(Wake(*self.stamp(), reasons, routine))
+        elif overdue := self._rebuilds.take_overdue(self._run.backwards):
+            self._runtime.dispatcher.wake(Wake(*self.stamp(), overdue))
 
     def add_call(self, call: Call) -> None:
         self.saw_call, self.saw_grad_in_eval = True, False

@@ -66,3 +66,25 @@ def test_a_late_fault_inside_a_wrapper_has_the_models_own_name(tmp_path):
     (alarm,) = launch(spoil + STEPS["wrapped"], tmp_path).alarms
     assert "2.weight" in alarm.message
     assert "inner" not in str(alarm)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "codes"),
+    [
+        ("pass", []),
+        ("model[2] = nn.Linear(8, 2)", ["param-not-in-optimizer"]),
+        ("model.append(nn.Softmax(1))", ["softmax-before-cross-entropy"]),
+    ],
+)
+def test_the_model_that_stays_after_a_search_is_audited(mistake, codes, tmp_path):
+    step = f"""
+if step < 150:
+{textwrap.indent(STEPS["copied"], "    ")}
+    continue
+if step == 150:
+    {mistake}
+nn.functional.cross_entropy(model(torch.randn(6, 4)), torch.randint(2, (6,))).backward()
+optimizer.step()
+model.zero_grad()
+"""
+    assert [alarm.code for alarm in launch(step, tmp_path).alarms] == codes

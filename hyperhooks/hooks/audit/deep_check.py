@@ -5,13 +5,6 @@ from __future__ import annotations
 from hyperhooks.collector.context import Context
 from hyperhooks.events import Hook, RunState, StepStart, Wake
 
-_WAKES_ALWAYS_HEEDED = 8
-
-
-def heeds(wakes: int) -> bool:
-    """Ever fewer wakes count, since a meta-learner makes a new model and optimizer for every task."""
-    return wakes <= _WAKES_ALWAYS_HEEDED or wakes.bit_count() == 1
-
 
 class DeepCheck(Hook):
     steps = 4
@@ -21,7 +14,7 @@ class DeepCheck(Hook):
     wakes_on = frozenset({"start", "model", "optimizer", "unfreeze"})
 
     def __init__(self) -> None:
-        self._wakes = 0
+        self._has_woken = False
         self._last_step = self._last_pass = 0
 
     def begin(self, event: Wake, context: Context) -> None:
@@ -36,11 +29,10 @@ class DeepCheck(Hook):
 
     def on_wake(self, event: Wake, context: Context) -> None:
         run = context.run
-        if event.reasons & self.wakes_on or not self._wakes:
-            self._wakes += 1
-            if heeds(self._wakes):
-                self._last_step, self._last_pass = run.steps + self.steps, run.backwards + self.passes
-                self.begin(event, context)
+        if (event.reasons & self.wakes_on and not event.routine) or not self._has_woken:
+            self._has_woken = True
+            self._last_step, self._last_pass = run.steps + self.steps, run.backwards + self.passes
+            self.begin(event, context)
         self.rest_if_done(context)
 
     def on_step_start(self, event: StepStart, context: Context) -> None:

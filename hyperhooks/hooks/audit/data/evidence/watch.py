@@ -30,7 +30,6 @@ from hyperhooks.hooks.audit.data.evidence.rehearsal import rehearse
 from hyperhooks.hooks.audit.data.evidence.targets import read_targets
 from hyperhooks.hooks.audit.data.evidence.tokens import SpecialIds, declared_ids
 from hyperhooks.hooks.audit.data.evidence.values import holds_probabilities, is_dense
-from hyperhooks.hooks.audit.deep_check import heeds
 from hyperhooks.tensors.nested import flatten
 
 FIRST_PASSES, PASSES_AFTER_WAKING = 8, 2
@@ -60,7 +59,7 @@ class Watch(Hook):
         self._processors = processors
         self._pass = Pass()
         self._close_looks = _FIRST_CLOSE_LOOKS
-        self._extra_looks = self._rehearsals = self._events = self._functions = self._rebuilds = 0
+        self._extra_looks = self._rehearsals = self._events = self._functions = 0
         self._knows_ids = False
 
     def wants(self, step: int, mode: Mode) -> Detail:
@@ -79,9 +78,7 @@ class Watch(Hook):
 
     def on_wake(self, event: Wake, context: Context) -> None:
         self._knows_ids &= "model" not in event.reasons
-        rebuilt = event.reasons <= {"model", "optimizer"}
-        self._rebuilds += rebuilt
-        if not rebuilt or heeds(self._rebuilds):
+        if not event.routine:
             self.passes_left = max(self.passes_left, PASSES_AFTER_WAKING)
             self._close_looks = max(self._close_looks, 1)
             self._events = 0
