@@ -6,6 +6,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PACKAGING := pyproject.toml setup.py hyperhooks.pth $(wildcard hyperhooks/tensors/native/*)
 
+# Compiling all that pip installs takes minutes, so Python compiles what gets imported, and must keep it.
+# The benchmarks time first imports, so an install for them is compiled.
+demo test: COMPILE := --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint benchmark test-mindspore
 
 demo: $(VENV)/with-transformers
@@ -33,11 +38,11 @@ benchmark: $(VENV)/with-test
 # torch goes in first, or a package that depends on it would choose the build.
 $(VENV)/torch-installed:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q $(TORCH)
+	$(BIN)/pip install -q $(COMPILE) $(TORCH)
 	touch $@
 
 $(VENV)/with-%: $(VENV)/torch-installed $(PACKAGING)
-	$(BIN)/pip install -q -e ".[$*]"
+	$(BIN)/pip install -q $(COMPILE) -e ".[$*]"
 	touch $@
 
 # MindSpore takes 3 GB and an older NumPy, so it has an environment of its own, without torch.

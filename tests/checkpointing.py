@@ -1,7 +1,6 @@
 """Small models and loops for the tests of saves, loads and resumes."""
 
 import ctypes
-import gc
 from collections import OrderedDict
 
 import torch
@@ -33,12 +32,8 @@ def fit(forward, optimizer=None, steps=3, after=lambda: None):
 
 def watch(script, folder, **config):
     """Run `script(folder)` with the default hooks, which have to find its models by themselves."""
-    gc.freeze()  # or attach would search all that the other tests have left on the heap
-    try:
-        with hyperhooks.attach(dir=folder / "runs", config=config) as run:
-            script(folder)
-    finally:
-        gc.unfreeze()
+    with hyperhooks.attach(dir=folder / "runs", config=config) as run:
+        script(folder)
     assert not [check for check in run.checks if " failed (" in check.reason]
     return run
 

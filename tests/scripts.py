@@ -2,10 +2,11 @@
 
 Importing torch and the trainers takes ten times as long as most scripts, so `run_script` forks from a
 process that has imported them. `run_python` starts from nothing, and is for what depends on that:
-start-up, launchers, signals and several ranks.
+start-up, launchers and signals. `run_ranks` goes through torchrun, in either way.
 """
 
 import atexit
+import gc
 import multiprocessing
 import os
 import runpy
@@ -16,7 +17,7 @@ import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
-from support import clean_environment
+from support import clean_environment, free_port
 
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(
@@ -28,6 +29,7 @@ _forks.set_forkserver_preload(
         "transformers.trainer",
         "transformers.modeling_utils",
         "peft",
+        "pydantic.main",
     ]
 )
 
@@ -73,6 +75,7 @@ def _new_place(folder):
 
 
 def _in_fork(script, arguments, folder, place, environment):
+    gc.freeze()  # or a collection would go through, and copy, all that the server has imported
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         os.dup2(os.open(place / name, os.O_WRONLY | os.O_CREAT), descriptor)
     os.environ.clear()
@@ -121,3 +124,14 @@ def run_python(*arguments, folder, hyperhooks="1", timeout=300, **variables):
         command, capture_output=True, text=True, cwd=folder, env=environment, timeout=timeout
     )
     return Outcome(done.returncode, done.stdout, done.stderr, Path(environment["HYPERHOOKS_DIR"]))
+
+
+def run_ranks(ranks, *arguments, forked=False, **options):
+    """Run a script under torchrun. Forked ranks start sooner, but not as a user's do."""
+    launch = f"--nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {free_port()}".split()
+    if not forked:
+        return run_python("-m", "torch.distributed.run", *launch, *arguments, **options)
+    torchrun = write_script(
+        options["folder"], "from torch.distributed.run import main; main()", "torchrun.py"
+    )
+    return run_script(torchrun, *launch, "--run-path", "--start-method=fork", *arguments, **options)

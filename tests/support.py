@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +17,11 @@ needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the shared data i
 def clean_environment(**variables):
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("HYPERHOOKS")}
     return {**inherited, **{name: str(value) for name, value in variables.items()}}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
 
 
 def cli(*arguments, cwd=None, **variables):

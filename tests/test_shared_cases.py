@@ -2,10 +2,9 @@
 
 import ast
 import json
-import socket
 
 import pytest
-from scripts import run_python, run_script
+from scripts import run_ranks, run_script
 from support import SHARED, needs_shared
 
 pytestmark = needs_shared
@@ -25,12 +24,7 @@ def launch(script, *arguments, folder, hyperhooks):
     ranks = labels_of(script)["RANKS"]
     if ranks == 1:
         return run_script(script, *arguments, folder=folder, hyperhooks=hyperhooks)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    torchrun = (
-        f"-m torch.distributed.run --nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {port}"
-    )
-    return run_python(*torchrun.split(), script, *arguments, folder=folder, hyperhooks=hyperhooks)
+    return run_ranks(ranks, script, *arguments, forked=not hyperhooks, folder=folder, hyperhooks=hyperhooks)
 
 
 def alarms_without_harm(script, *arguments, folder):

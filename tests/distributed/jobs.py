@@ -6,23 +6,17 @@ import gc
 import io
 import os
 import runpy
-import socket
 import traceback
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 
 from scripts import _forks
-from support import clean_environment
+from support import clean_environment, free_port
 
 import hyperhooks
 
 _TIMEOUT = 300
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return free.getsockname()[1]
 
 
 @dataclass

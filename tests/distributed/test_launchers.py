@@ -3,9 +3,8 @@
 import signal
 
 import pytest
-from distributed.jobs import free_port
-from scripts import run_python, run_script, write_script
-from support import cli
+from scripts import run_python, run_ranks, run_script, write_script
+from support import cli, free_port
 
 import hyperhooks
 
@@ -69,9 +68,7 @@ dist.init_process_group("gloo")
 train(rank, bypass=True)
 dist.destroy_process_group()
 """
-    options = f"--nproc-per-node 2 --max-restarts 1 --master-addr 127.0.0.1 --master-port {free_port()}"
-    launch = f"-m torch.distributed.run {options}".split()
-    outcome = run_python(*launch, write_script(tmp_path, script), folder=tmp_path)
+    outcome = run_ranks(2, "--max-restarts=1", write_script(tmp_path, script), folder=tmp_path)
     first, second = map(hyperhooks.load, sorted(outcome.runs.iterdir()))
     assert (first.recorded_ranks, second.recorded_ranks) == ([0, 1], [0, 1])
     assert first.progress[1].steps == 4
@@ -231,7 +228,8 @@ if __name__ == "__main__":
     else:
         torch.multiprocessing.get_context(sys.argv[2]).Process(target=work, args=(0,)).start()
 """
-    outcome = run_python(write_script(tmp_path, script), launch, method, folder=tmp_path)
+    run = run_script if method == "fork" else run_python
+    outcome = run(write_script(tmp_path, script), launch, method, folder=tmp_path)
     assert "ZeroDivisionError" in outcome.stderr
     assert (outcome.run.status, outcome.run.steps) == ("failed", 2)
 

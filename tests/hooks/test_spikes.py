@@ -1,4 +1,3 @@
-import socket
 import subprocess
 import sys
 import time
@@ -6,7 +5,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from scripts import run_python, write_script
+from scripts import run_ranks, write_script
 from support import clean_environment, cli, cli_json
 from torch import nn
 from toys import codes
@@ -94,11 +93,8 @@ def test_noise_is_no_spike():
 
 
 def test_on_two_ranks_it_is_traced_to_its_rank(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    torchrun = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
     script = write_script(tmp_path, REGRESSION + "torch.distributed.destroy_process_group()")
-    done = run_python(*torchrun.split(), script, folder=tmp_path, STEPS=3010)
+    done = run_ranks(2, script, forked=True, folder=tmp_path, STEPS=3010)
     assert done.alarms == []
     (spike,) = [finding for finding in done.run.findings if finding.step == 3000]
     assert (spike.rank, spike.facts["ranks"]) == (1, [0, 1])

@@ -1,7 +1,6 @@
 """The audit of optimizers, gradient flow and modes, under real trainers and on two ranks."""
 
 import json
-import socket
 import tempfile
 
 import lightning
@@ -10,7 +9,7 @@ import torch
 from accelerate import Accelerator
 from learning import Net, adam, assert_found, assert_quiet, audit, batch, loss_of, train
 from peft import LoraConfig, get_peft_model
-from scripts import run_python, write_script
+from scripts import run_ranks, write_script
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
@@ -221,12 +220,9 @@ ON_TWO_RANKS = """
 """
 
 
-def test_sharded_and_replicated_models(tmp_path, request):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    torchrun = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
-    script, tests = write_script(tmp_path, ON_TWO_RANKS), request.config.rootpath / "tests"
-    outcome = run_python(*torchrun.split(), script, folder=tmp_path, hyperhooks="", PYTHONPATH=tests)
+def test_sharded_and_replicated_models(tmp_path):
+    script = write_script(tmp_path, ON_TWO_RANKS)
+    outcome = run_ranks(2, script, forked=True, folder=tmp_path, hyperhooks="")
     assert "Training goes on" not in outcome.stderr, outcome.stderr
     assert json.loads(outcome.final) == {
         "sharded": [],

@@ -1,9 +1,8 @@
 """The origin is found in unchanged scripts of each trainer, and on the rank that made it."""
 
-import socket
-
 import pytest
 from scripts import run_script, write_script
+from support import free_port
 
 MODEL = """
 import torch
@@ -108,10 +107,8 @@ def test_one_finding_with_the_line(loop, preset, tmp_path):
 
 
 def on_two_ranks(folder, preset, manner):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     script = write_script(folder, MODEL + NET + TWO_RANKS)
-    return run_script(script, port, manner, folder=folder, hyperhooks=preset, timeout=120)
+    return run_script(script, free_port(), manner, folder=folder, hyperhooks=preset, timeout=120)
 
 
 @pytest.mark.parametrize(("preset", "manner"), [("1", "quiet"), ("nan", "talks")])
