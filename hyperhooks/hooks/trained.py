@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from hyperhooks.events import Root, RunState
+from hyperhooks.events.optimizers import held_ids
 
 
 def size_of(tensor: Tensor | None) -> int:
@@ -52,8 +53,7 @@ class Trained:
 
     def count(self, roots: Sequence[Root], run: RunState) -> list[dict[str, Any]]:
         """Bring `roots` up to date, and give the parts of these and of earlier models."""
-        groups = (group for optimizer in list(run.optimizers) for group in optimizer.param_groups)
-        held = {id(tensor) for group in groups for tensor in group["params"]}
+        held = held_ids(run)
         for root in roots:
             self._accounts.setdefault(root, _Account()).update(root, held)
         for old in self._accounts.keys() - run.roots:

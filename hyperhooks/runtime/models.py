@@ -4,26 +4,20 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Iterator
 
-from torch import Tensor
 from torch.nn import Module
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.optim import Optimizer
 
 from hyperhooks.events import Param, Root, RunState
 from hyperhooks.events.model import Node, is_compiled, unwrap, wrapped_child
+from hyperhooks.events.optimizers import held_by
 from hyperhooks.events.source import frames
 from hyperhooks.runtime.stack import objects_in_scope, variables
 
 
 class Parameters(Module):
     """Stands in as the model where an optimizer trains bare tensors."""
-
-
-def held_by(optimizer: Optimizer) -> Iterator[Tensor]:
-    for group in optimizer.param_groups:
-        yield from group["params"]
 
 
 def _modules_in_scope() -> list[Module]:

@@ -23,9 +23,9 @@ from hyperhooks.events import (
 )
 from hyperhooks.events.model import gradients_of
 from hyperhooks.events.norms import Reading
+from hyperhooks.events.optimizers import held_by
 from hyperhooks.events.run import OptimizerFacts
 from hyperhooks.runtime.hand_updates import WeightWitness
-from hyperhooks.runtime.models import held_by
 from hyperhooks.runtime.patching import in_backward
 from hyperhooks.tensors.measure import local
 from hyperhooks.tensors.norms import Norms

@@ -22,6 +22,7 @@ from hyperhooks.events import (
     UpdateSkipped,
     Wake,
 )
+from hyperhooks.events.optimizers import held_by
 from hyperhooks.events.ranks import Peers, Spread
 from hyperhooks.events.source import source_line
 from hyperhooks.hooks.ranks.buffers import Readings, read_buffers, unchanged
@@ -184,7 +185,7 @@ class ReplicaHook(Hook):
         self._update(event, event.optimizer, event.parameters, context)
 
     def on_update_skipped(self, event: UpdateSkipped, context: Context) -> None:
-        held = {id(tensor) for group in event.optimizer.param_groups for tensor in group["params"]}
+        held = set(map(id, held_by(event.optimizer)))
         parameters = [p for root in self._watches for p in root.parameters if id(p.tensor) in held]
         self._update(event, event.optimizer, parameters, context)
 

@@ -14,12 +14,12 @@ from torch import Tensor
 
 from hyperhooks.collector.context import Context
 from hyperhooks.events import Event, Hook, Param
+from hyperhooks.events.optimizers import held_by
 from hyperhooks.events.state import Scope
 from hyperhooks.findings import Code, Finding, Severity
 from hyperhooks.hooks.state.copies import Copy, find_copies
 from hyperhooks.hooks.state.prints import combined, take_prints
 from hyperhooks.hooks.state.slots import listed
-from hyperhooks.hooks.state.snapshots import held_by
 from hyperhooks.tensors.measure import local
 from hyperhooks.tensors.unwrap import PLAIN_TYPES, dtype_name
 

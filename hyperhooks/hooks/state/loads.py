@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 
 from torch.optim import Optimizer
 
+from hyperhooks.events.optimizers import held_by
 from hyperhooks.events.state import Contents
-from hyperhooks.hooks.state.snapshots import held_by, moments_of
+from hyperhooks.hooks.state.snapshots import moments_of
 
 _STEP_KEY = re.compile(r"(^|[._])(steps?|iter|iteration|iter_num|updates|num_updates)$")
 

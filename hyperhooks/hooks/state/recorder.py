@@ -21,7 +21,7 @@ from hyperhooks.events import (
     RootCall,
     StepStart,
 )
-from hyperhooks.hooks.state.snapshots import held_by
+from hyperhooks.events.optimizers import held_by
 from hyperhooks.hooks.stats import name_filter
 from hyperhooks.tensors.nested import flatten
 

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from hyperhooks.collector.context import Context
 from hyperhooks.events import Batch, BeforeUpdate, Event, Hook, RootCall, RunState, StepStart
+from hyperhooks.events.optimizers import held_by
 from hyperhooks.events.state import OptimizerLoaded, SchedulerMade, StateRead, StateSaved, WeightsLoaded
 from hyperhooks.hooks.state import comeback
 from hyperhooks.hooks.state.loads import Loads, OptimizerLoad
@@ -18,14 +19,7 @@ from hyperhooks.hooks.state.resumption import CHECK, Resumed, Resumption, script
 from hyperhooks.hooks.state.saves import Earlier, Saves
 from hyperhooks.hooks.state.schedulers import Schedulers
 from hyperhooks.hooks.state.slots import Slot, slots_in
-from hyperhooks.hooks.state.snapshots import (
-    OptimizerState,
-    Snapshot,
-    held_by,
-    moments_of,
-    rates_of,
-    read_optimizer,
-)
+from hyperhooks.hooks.state.snapshots import OptimizerState, Snapshot, moments_of, rates_of, read_optimizer
 from hyperhooks.tensors.unwrap import is_distributed
 
 _MOST_RESUMES = 16

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from hyperhooks.events.optimizers import held_by
 from hyperhooks.hooks.state.prints import combined, take_prints
 
 _COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})
@@ -100,10 +101,6 @@ def marks(optimizers: Iterable[OptimizerState]) -> list[int]:
     weights = sorted({parameter.weights for parameter in parameters if parameter.distinct})
     moments = sorted({parameter.moments for parameter in parameters if parameter.moments})
     return weights[:_MOST_MARKS] + moments[:_MOST_MARKS]
-
-
-def held_by(optimizer: Optimizer) -> list[Tensor]:
-    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
 
 
 def rates_of(optimizer: Optimizer) -> list[float]:

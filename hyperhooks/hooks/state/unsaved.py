@@ -14,13 +14,13 @@ from torch.optim import Optimizer
 from hyperhooks.collector.context import Context
 from hyperhooks.events import AfterUpdate, BeforeUpdate, Event, Hook, Root, Wake
 from hyperhooks.events.model import unwrap
+from hyperhooks.events.optimizers import held_by
 from hyperhooks.events.state import Scope, StateSaved
 from hyperhooks.findings import Code, Finding, Severity
 from hyperhooks.hooks.state.holdings import Schedule, Weight, find_holdings
 from hyperhooks.hooks.state.omissions import Checkpoint, excuses, full_name
 from hyperhooks.hooks.state.prints import take_prints
 from hyperhooks.hooks.state.slots import Slot, at, common_owner, listed
-from hyperhooks.hooks.state.snapshots import held_by
 
 CHECK = "trained-but-not-saved"
 NOT_SAVED = Code(CHECK, Severity.WARNING, "after a reload, this part is back at its initial weights.")

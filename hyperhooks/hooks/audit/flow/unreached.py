@@ -24,11 +24,11 @@ from hyperhooks.events import (
     RunState,
     Wake,
 )
+from hyperhooks.events.optimizers import held_ids
 from hyperhooks.findings import Finding
 from hyperhooks.hooks.audit.deep_check import DeepCheck, hidden_gradients
 from hyperhooks.hooks.audit.flow import no_gradient, tower
 from hyperhooks.hooks.audit.flow.evidence import Evidence
-from hyperhooks.hooks.audit.optimizer.holdings import held_ids
 from hyperhooks.hooks.audit.parts import parts_of, shapes_of, spread
 from hyperhooks.hooks.audit.weights import Checksums, checksum
 from hyperhooks.hooks.gradient_groups import NO_GRADIENT

@@ -12,11 +12,11 @@ from torch.nn import Module, Parameter
 
 from hyperhooks.collector.context import Context
 from hyperhooks.events import AfterUpdate, BackwardEnd, Detail, Mode, ModuleCall, Root, RunEnd, Wake
+from hyperhooks.events.optimizers import held_ids
 from hyperhooks.events.source import source_line
 from hyperhooks.findings import Code, Finding, Severity
 from hyperhooks.hooks.audit.data.evidence import graph
 from hyperhooks.hooks.audit.deep_check import DeepCheck
-from hyperhooks.hooks.audit.optimizer.holdings import held_ids
 from hyperhooks.hooks.audit.parts import at, listed
 from hyperhooks.hooks.audit.weights import checksum
 

@@ -9,10 +9,11 @@ from torch.optim import Optimizer
 
 from hyperhooks.collector.context import Context
 from hyperhooks.events import BackwardEnd, BackwardStart, BeforeUpdate, Clip, GradientNorms, UpdateSkipped
+from hyperhooks.events.optimizers import held_by
 from hyperhooks.events.source import source_line
 from hyperhooks.findings import Code, Severity
 from hyperhooks.hooks.audit.deep_check import DeepCheck
-from hyperhooks.hooks.audit.optimizer.holdings import gradient_of, held_by, name_of, parameters_among
+from hyperhooks.hooks.audit.optimizer.holdings import gradient_of, name_of, parameters_among
 from hyperhooks.hooks.audit.parts import about, at
 
 CLIP_MISPLACED = Code("clip-misplaced", Severity.ERROR)

@@ -9,10 +9,10 @@ from torch.optim import Optimizer
 
 from hyperhooks.collector.context import Context
 from hyperhooks.events import BackwardEnd, BackwardStart, BeforeUpdate, Param, RunEnd, RunState, Wake
+from hyperhooks.events.optimizers import held_ids
 from hyperhooks.findings import Finding
 from hyperhooks.hooks.audit.ancestry import nodes_with_edges_to, operator_of
 from hyperhooks.hooks.audit.deep_check import DeepCheck, hidden_gradients
-from hyperhooks.hooks.audit.optimizer.holdings import held_ids
 from hyperhooks.hooks.audit.optimizer.left_out import DETACHED, NOT_IN_OPTIMIZER, LeftOut
 from hyperhooks.hooks.audit.parts import Part, parts_of
 from hyperhooks.hooks.audit.weights import Checksums

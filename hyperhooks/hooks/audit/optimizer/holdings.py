@@ -1,4 +1,4 @@
-"""What an optimizer holds. Its tensors, unlike a module's, stay the same while FSDP runs a pass."""
+"""The names and gradients of an optimizer and of the tensors that it holds."""
 
 from __future__ import annotations
 
@@ -10,14 +10,6 @@ from torch.optim import Optimizer
 
 from hyperhooks.events import Param, RunState
 from hyperhooks.tensors.norms import Norms
-
-
-def held_by(optimizer: Optimizer) -> list[Tensor]:
-    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
-
-
-def held_ids(run: RunState) -> set[int]:
-    return {id(tensor) for optimizer in list(run.optimizers) for tensor in held_by(optimizer)}
 
 
 def parameters_among(tensors: Iterable[Tensor], run: RunState) -> list[Param]:

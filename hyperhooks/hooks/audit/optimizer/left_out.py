@@ -8,8 +8,9 @@ from collections.abc import Collection
 from torch.optim import Optimizer
 
 from hyperhooks.events import Param, RunState
+from hyperhooks.events.optimizers import held_by, held_ids
 from hyperhooks.findings import Code, Finding, Severity
-from hyperhooks.hooks.audit.optimizer.holdings import gradient_of, held_by, held_ids, name_of, source_of
+from hyperhooks.hooks.audit.optimizer.holdings import gradient_of, name_of, source_of
 from hyperhooks.hooks.audit.parts import Part, about, describe, in_train_mode, parts_of, shapes_of, size_of
 from hyperhooks.hooks.audit.weights import checksum
 from hyperhooks.tensors.unwrap import is_distributed

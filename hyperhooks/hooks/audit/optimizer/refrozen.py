@@ -7,9 +7,10 @@ from typing import Any
 
 from hyperhooks.collector.context import Context
 from hyperhooks.events import BackwardEnd, BeforeUpdate, Hook, Param, Root
+from hyperhooks.events.optimizers import held_by
 from hyperhooks.findings import Code, Severity
 from hyperhooks.hooks.audit.deep_check import hidden_gradients
-from hyperhooks.hooks.audit.optimizer.holdings import gradient_of, held_by, name_of, source_of
+from hyperhooks.hooks.audit.optimizer.holdings import gradient_of, name_of, source_of
 from hyperhooks.hooks.audit.parts import listed, parts_of, spread
 from hyperhooks.hooks.naming import common_module, count_of
 

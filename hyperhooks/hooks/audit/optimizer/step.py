@@ -11,10 +11,11 @@ from torch.optim import Optimizer
 from hyperhooks.collector.context import Context
 from hyperhooks.events import BackwardEnd, BackwardStart, Hook, Param, RunEnd, RunState
 from hyperhooks.events.ending import ending_error, is_failure
+from hyperhooks.events.optimizers import held_by
 from hyperhooks.events.run import OptimizerFacts
 from hyperhooks.findings import Code, Finding, Severity
 from hyperhooks.hooks.audit.optimizer.call_site import may_read_gradients
-from hyperhooks.hooks.audit.optimizer.holdings import gradient_of, held_by, name_of, parameters_among
+from hyperhooks.hooks.audit.optimizer.holdings import gradient_of, name_of, parameters_among
 from hyperhooks.hooks.audit.parts import about, describe, spread
 from hyperhooks.hooks.audit.weights import Checksums
 from hyperhooks.tensors.unwrap import local

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from hyperhooks.collector.context import Context
 from hyperhooks.events import BackwardEnd, BackwardStart, BeforeUpdate, Clip, GradientNorms, Param
+from hyperhooks.events.optimizers import held_by
 from hyperhooks.events.source import source_line
 from hyperhooks.findings import Code, Severity
 from hyperhooks.hooks.audit.deep_check import DeepCheck
-from hyperhooks.hooks.audit.optimizer.holdings import gradient_norms, gradient_of, held_by, name_of
+from hyperhooks.hooks.audit.optimizer.holdings import gradient_norms, gradient_of, name_of
 from hyperhooks.hooks.audit.parts import about, at, describe
 
 UNSCALED_TWICE = Code(

@@ -18,11 +18,12 @@ from hyperhooks.events import (
     RunEnd,
     UpdateSkipped,
 )
+from hyperhooks.events.optimizers import held_by
 from hyperhooks.events.source import source_line
 from hyperhooks.findings import Code, Finding, Severity
 from hyperhooks.hooks.audit.deep_check import DeepCheck, hidden_gradients
 from hyperhooks.hooks.audit.optimizer.call_site import CallSite, may_read_gradients
-from hyperhooks.hooks.audit.optimizer.holdings import gradient_norms, gradient_of, held_by, name_of
+from hyperhooks.hooks.audit.optimizer.holdings import gradient_norms, gradient_of, name_of
 from hyperhooks.hooks.audit.parts import about, at, describe, spread
 from hyperhooks.hooks.audit.weights import checksum
 

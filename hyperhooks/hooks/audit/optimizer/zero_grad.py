@@ -11,15 +11,11 @@ from torch.optim import Optimizer
 
 from hyperhooks.collector.context import Context
 from hyperhooks.events import AfterUpdate, BackwardEnd, BackwardStart, UpdateSkipped, Wake
+from hyperhooks.events.optimizers import held_by
 from hyperhooks.events.source import source_line
 from hyperhooks.findings import Code, Severity
 from hyperhooks.hooks.audit.deep_check import DeepCheck, hidden_gradients
-from hyperhooks.hooks.audit.optimizer.holdings import (
-    gradient_norms,
-    held_by,
-    name_of,
-    parameters_among,
-)
+from hyperhooks.hooks.audit.optimizer.holdings import gradient_norms, name_of, parameters_among
 from hyperhooks.hooks.audit.parts import about, at, describe
 
 MISSING_ZERO_GRAD = Code(
