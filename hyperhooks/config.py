@@ -131,10 +131,10 @@ class Settings(Section):
     source: bool = False
     disk_budget_mb: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 10_000
 
-    overflow_nums: Limit = 1
+    overflow_nums: Limit = 0
     overflow_mb: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 256
     bench_path: Path | None = None
-    diff_nums: Limit = 1
+    diff_nums: Limit = 0
     exact: bool = False
     tolerances: dict[str, Annotated[float, Field(ge=0, allow_inf_nan=False)]] = {}
 
@@ -154,6 +154,12 @@ class Settings(Section):
         if isinstance(value, Mapping) and "code" not in value:
             return [{"code": code, "severity": severity} for code, severity in value.items()]
         return _as_list(value)
+
+    @property
+    def nan_saves(self) -> int:
+        """How many bad steps have their values saved. Giving only a size asks for one."""
+        given = self.model_fields_set
+        return 1 if "overflow_mb" in given and "overflow_nums" not in given else self.overflow_nums
 
     @property
     def stops_on(self) -> Literal["error", "warning"] | None:

@@ -16,26 +16,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hyperhooks._torch import Unavailable
+from hyperhooks._torch.operators import CHECKED, DECOMPOSITIONS, TRUSTING, schema_of
 from hyperhooks.tensors.nested import flatten
 from hyperhooks.tensors.unwrap import dtype_name
 
 MOST_ELEMENTS = 2**28
 _NAME = re.compile(r"aten\.([A-Za-z0-9_]{1,80})\.([A-Za-z0-9_]{1,80})")
-_CHECKED = """
-    _to_copy copy fill full full_like new_full scalar_tensor masked_fill where cat stack constant_pad_nd
-    mm addmm bmm baddbmm mv addmv dot embedding index_select gather
-    sum nansum mean prod cumsum cumprod var std var_mean std_mean amax amin max min
-    logsumexp logcumsumexp linalg_vector_norm _softmax _log_softmax _safe_softmax
-    native_layer_norm native_group_norm convolution gelu silu softplus elu leaky_relu
-    nll_loss_forward nll_loss2d_forward mse_loss smooth_l1_loss huber_loss
-    binary_cross_entropy binary_cross_entropy_with_logits
-"""
-# Their kernels trust their caller about shapes, so they run as torch's own definitions in plain operators.
-_DECOMPOSED = """
-    native_batch_norm native_batch_norm_backward native_layer_norm_backward native_group_norm_backward
-    _softmax_backward_data _log_softmax_backward_data nll_loss_backward mse_loss_backward
-    binary_cross_entropy_backward _fused_rms_norm
-"""
 # Their time grows with an argument's value.
 _UNBOUNDED = re.compile("polynomial|polygamma|mvlgamma|zeta")
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
@@ -67,6 +54,10 @@ class OperatorCall:
         except (AttributeError, LookupError, TypeError, RecursionError, ValueError) as error:
             raise NotRunnable(f"the description of its call is damaged ({str(error)[:100]})") from None
 
+    def on_cpu(self) -> OperatorCall:
+        """Where a kernel that refuses its input raises, and leaves the run's device as it was."""
+        return OperatorCall(self.name, {key: _each(value, _on_cpu) for key, value in self.arguments.items()})
+
     def in_float64(self) -> OperatorCall:
         arguments = {key: _each(value, _widened) for key, value in self.arguments.items()}
         if "half_to_float" in arguments:
@@ -75,15 +66,15 @@ class OperatorCall:
 
     def run(self) -> list[Tensor]:
         """The results. The arguments stay as they are."""
-        operator, function = _look_up(self.name)
         try:
+            operator, function = _look_up(self.name)
             with torch.no_grad(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 self._check_size(operator)
                 copies = {key: _each(value, _copied) for key, value in self.arguments.items()}
                 return [tensor for _, tensor in flatten(_apply(function, operator, copies))]
-        except NotRunnable:
-            raise
+        except (NotRunnable, Unavailable) as error:
+            raise NotRunnable(str(error)) from None
         except Exception as error:
             raise NotRunnable(f"torch refuses the call: {str(error).partition(chr(10))[0][:200]}") from None
 
@@ -91,7 +82,7 @@ class OperatorCall:
         shapes = {key: _each(value, _on_meta) for key, value in self.arguments.items()}
         if isinstance(shapes.get("device"), (str, int)) or shapes.get("pin_memory"):
             raise NotRunnable("the description of its call is damaged")
-        if any(argument.name == "device" for argument in operator._schema.arguments):
+        if any(argument.name == "device" for argument in schema_of(operator).arguments):
             shapes["device"] = torch.device("meta")
         made = flatten(_apply(operator, operator, shapes))
         if sum(tensor.numel() for _, tensor in (*made, *flatten(shapes))) > MOST_ELEMENTS:
@@ -100,22 +91,20 @@ class OperatorCall:
 
 def _look_up(name: str) -> tuple[Any, Callable[..., Any]]:
     match = _NAME.fullmatch(name)
-    packet = getattr(torch.ops.aten, match[1], None) if match else None
-    if match and isinstance(packet, torch._ops.OpOverloadPacket) and match[2] in packet.overloads():
+    packet: Any = getattr(torch.ops.aten, match[1], None) if match else None
+    if match and hasattr(packet, "overloads") and match[2] in packet.overloads():
         operator, base = getattr(packet, match[2]), match[1].removesuffix("_")
-        if base in _DECOMPOSED.split():
-            from torch._decomp import decomposition_table
-
-            if operator in decomposition_table:
-                return operator, decomposition_table[operator]
+        # These run as torch's own definitions in plain operators, which do check.
+        if base in TRUSTING.split() and operator in DECOMPOSITIONS.get():
+            return operator, DECOMPOSITIONS.get()[operator]
         pointwise = torch.Tag.pointwise in operator.tags and not _UNBOUNDED.search(base)
-        if (pointwise or base in _CHECKED.split()) and torch.Tag.nondeterministic_seeded not in operator.tags:
+        if (pointwise or base in CHECKED.split()) and torch.Tag.nondeterministic_seeded not in operator.tags:
             return operator, operator
     raise NotRunnable(f"{name[:100]} is not among the pure operators that are run again")
 
 
 def _apply(function: Callable[..., Any], operator: Any, arguments: Mapping[str, Any]) -> Any:
-    names = [item.name for item in operator._schema.arguments if not item.kwarg_only]
+    names = [item.name for item in schema_of(operator).arguments if not item.kwarg_only]
     given = next((index for index, name in enumerate(names) if name not in arguments), len(names))
     rest = {key: value for key, value in arguments.items() if key not in names[:given]}
     return function(*(arguments[name] for name in names[:given]), **rest)
@@ -127,6 +116,12 @@ def _each(value: Any, change: Callable[[Any], Any]) -> Any:
 
 def _copied(value: Any) -> Any:
     return value.clone() if isinstance(value, Tensor) else value
+
+
+def _on_cpu(value: Any) -> Any:
+    if isinstance(value, torch.device):
+        return torch.device("cpu")
+    return value.cpu() if isinstance(value, Tensor) else value
 
 
 def _on_meta(value: Any) -> Any:

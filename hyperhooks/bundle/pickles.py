@@ -8,17 +8,15 @@ import warnings
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from hyperhooks._torch.checkpoints import REBUILDS
+
 MAX_OPERATIONS = 5_000_000
 
 _HARMLESS = re.compile(
     r"""collections\.(OrderedDict|Counter|defaultdict|deque)
     |(builtins|__builtin__)\.(set|frozenset|dict|list|tuple|bytes|bytearray|complex)
     |_codecs\.encode
-    |torch\._utils\._rebuild_(tensor(_v2|_v3)?|parameter(_with_state)?|(sparse_|nested_|q)tensor
-        |meta_tensor_no_storage|device_tensor_from_cpu_tensor)
-    |torch\._tensor\._rebuild_from_type_v2
     |torch\.nn\.parameter\.(Parameter|Buffer)
-    |torch\.serialization\._get_layout
     |torch\.((cuda|storage)\.)?[A-Z][A-Za-z0-9]*Storage
     |torch\.(Tensor|Size|device|bool|(b?float|complex|q?u?int|bits)[0-9]\w*|per_(tensor|channel)_affine\w*)""",
     re.VERBOSE,
@@ -56,7 +54,7 @@ class PickleReader:
 
     @property
     def unsafe_names(self) -> list[str]:
-        return [name for name in self.names if not _HARMLESS.fullmatch(name)]
+        return [name for name in self.names if not (_HARMLESS.fullmatch(name) or REBUILDS.fullmatch(name))]
 
     def read(self, stream: Any) -> Any:
         """The next pickle's value, or a ValueError."""

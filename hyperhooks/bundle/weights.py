@@ -6,11 +6,11 @@ import io
 import json
 import lzma
 import mmap
-import re
 import zipfile
 import zlib
 from typing import Any, BinaryIO
 
+from hyperhooks._torch.checkpoints import REBUILDS_PARAMETER, REBUILDS_SUBCLASS, REBUILDS_TENSOR
 from hyperhooks.bundle import codes
 from hyperhooks.bundle.file import BadFile, File
 from hyperhooks.bundle.pickles import Call, Name, PickleReader
@@ -167,11 +167,11 @@ def _entries(mapping: Call) -> list[tuple[Any, Any]]:
 
 def _shape(value: Any) -> tuple[int, ...] | None:
     match value:
-        case Call(Name(function), (Call() as data, *_)) if "._rebuild_parameter" in function:
+        case Call(Name(function), (Call() as data, *_)) if REBUILDS_PARAMETER.search(function):
             value = data
-        case Call(Name("torch._tensor._rebuild_from_type_v2"), (function, _, arguments, *_)):
+        case Call(Name(name), (function, _, arguments, *_)) if name == REBUILDS_SUBCLASS:
             value = Call(function, arguments)
     match value:
-        case Call(Name(function), (_, _, shape, *_)) if re.search(r"\._rebuild_q?tensor", function):
+        case Call(Name(function), (_, _, shape, *_)) if REBUILDS_TENSOR.search(function):
             return tuple(shape) if _is_shape(shape) and len(shape) <= MAX_DEPTH else None
     return None

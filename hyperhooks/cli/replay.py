@@ -22,7 +22,7 @@ def command(
     rank: Annotated[int | None, Option(min=0, help="The event of this rank.")] = None,
     as_json: JsonFlag = False,
 ) -> int:
-    """Run the operator that made a NaN again, and say whether precision or the mathematics is at fault."""
+    """Say whether precision or the mathematics is at fault for a NaN."""
     from hyperhooks.analysis import open_run
     from hyperhooks.analysis.replay import replay
 
@@ -35,16 +35,17 @@ def command(
 
 
 def _print(result: Replay) -> None:
+    from hyperhooks.analysis.replay import Trial
     from hyperhooks.report.table import print_table
 
-    event = result.event
+    event, trial = result.event, result.trial or Trial()
     place = [f"step {result.step}", f"rank {result.rank}", event.get("owner_fqn"), event.get("source")]
-    what = result.call or event.get("operator") or "No operator"
+    what = trial.call or event.get("operator") or "No operator"
     print(printable(f"{what}{' of ' + event['node'] if event.get('node') else ''}: "), end="")
     print(printable(", ".join(filter(None, place))), end="\n\n")
-    tensors = [(f"input {name}", stats) for name, stats in result.inputs.items()]
-    tensors += [("result as run", stats) for stats in result.as_run]
-    tensors += [("result in float64", stats) for stats in result.float64]
+    tensors = [(f"input {name}", stats) for name, stats in trial.inputs.items()]
+    tensors += [("result as run", stats) for stats in trial.as_run]
+    tensors += [("result in float64", stats) for stats in trial.float64]
     rows = [
         [title, stats.dtype, list(stats.shape), *(_number(getattr(stats, name)) for name in _NUMBERS)]
         for title, stats in tensors

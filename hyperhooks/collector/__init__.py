@@ -24,6 +24,7 @@ Held = tuple[Finding, str | None]
 """A finding, and the check that it fails."""
 
 _LONGEST_HOLD_SECONDS = 1.0
+_STOPPING = {"error": [Severity.ERROR], "warning": [Severity.ERROR, Severity.WARNING], None: []}
 
 
 def tell(text: str) -> None:
@@ -92,10 +93,13 @@ class Collector:
         for finding in fresh:
             self._publish(finding)
         self.store_checks()
-        stopping = {"error": [Severity.ERROR], "warning": [Severity.ERROR, Severity.WARNING], None: []}
         for finding in fresh:
-            if may_stop and finding.severity in stopping[self.stops_on]:
+            if may_stop and finding.severity in _STOPPING[self.stops_on]:
                 raise TrainingFault(finding)
+
+    def would_stop(self, finding: Finding) -> bool:
+        graded = self.triage.grade(finding)
+        return graded is not None and graded.severity in _STOPPING[self.stops_on]
 
     def _publish(self, finding: Finding) -> None:
         self.findings.append(finding)
@@ -122,9 +126,12 @@ class Collector:
 
     def warn_once(self, subject: str, text: str) -> None:
         """Tell of a failure of our own."""
+        self.tell_once(subject, f"hyperhooks: {text}. Training goes on.")
+
+    def tell_once(self, subject: str, text: str) -> None:
         if subject not in self._warned:
             self._warned.add(subject)
-            tell(f"hyperhooks: {text}. Training goes on.")
+            tell(text)
 
     def _record_failed(self, reason: str) -> None:
         self.ledger.abandon("record", reason)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from hyperhooks.events import Hook
 from hyperhooks.findings import Finding
@@ -22,13 +22,19 @@ _PER_SAMPLE_KINDS = frozenset({"input", "output", "grad_output"})
 _new_row = tuple.__new__  # a third of the cost of calling Row, and this runs for every tensor
 
 
+class Rerunner(Protocol):
+    def replay(self, listener: Hook | None) -> AbstractContextManager[None]: ...
+
+    def aside(self, listener: Hook | None) -> AbstractContextManager[None]: ...
+
+
 class Context:
     def __init__(
         self,
         collector: Collector,
         hook: Hook,
         on_sleep: Callable[[], None],
-        replay: Callable[[Hook | None], AbstractContextManager[None]],
+        rerunner: Rerunner,
     ) -> None:
         self.run = collector.run
         self.hook = hook
@@ -36,7 +42,7 @@ class Context:
         self._collector = collector
         self._rows = collector.rows
         self._on_sleep = on_sleep
-        self._replay = replay
+        self._rerunner = rerunner
 
     def report(self, finding: Finding, check: str | None = None) -> None:
         """An alarm fails `check`: by default the one named like its code, else the hook's first.
@@ -50,6 +56,10 @@ class Context:
     def announce(self) -> None:
         """Print what has been reported now, not when the update is due: the run may be about to crash."""
         self._collector.release()
+
+    def would_stop(self, finding: Finding) -> bool:
+        """Whether `strict` would end the run at this finding."""
+        return self._collector.would_stop(finding)
 
     def passed(self, check: str | None = None) -> None:
         """The check, or all of the hook's, looked and found nothing. A later finding still fails it."""
@@ -126,8 +136,13 @@ class Context:
         return self._collector.outlet.add_artifact(name, tensors, metadata or {}, required)
 
     def replay(self, listener: Hook | None = None) -> AbstractContextManager[None]:
-        """A block in which the user's code can be run again, with grad on, and leave no trace.
+        """A block in which the user's code can be run again, with grad on. Only `listener` hears its events.
 
-        Gradients, buffers and random state are put back afterwards. Only `listener` hears its events.
+        Gradients, buffers, modules' attributes and global random state are put back afterwards. Other state
+        is not, so the default hooks use it only on a model that is already lost.
         """
-        return self._replay(listener)
+        return self._rerunner.replay(listener)
+
+    def aside(self, listener: Hook | None = None) -> AbstractContextManager[None]:
+        """As `replay`, for torch calls on copies: it puts nothing back, and so touches no global state."""
+        return self._rerunner.aside(listener)

@@ -62,7 +62,9 @@ class Triage:
         kind = (finding.code, finding.severity)
         # What can recur, such as a spike, is an event of its step and not a standing cause.
         event = finding.step if finding.facts.get("recurs") else None
-        key = (*kind, finding.owner_fqn, str(finding.facts.get("root")), event)
+        # A NaN that was only guessed at, or that the run survived, must not hide a later one.
+        stage = ("provisional" in finding.facts, "survived" in finding.facts)
+        key = (*kind, finding.owner_fqn, str(finding.facts.get("root")), event, stage)
         if key in self._seen or self._counts[kind] >= MOST_PER_CODE:
             return False
         self._seen.add(key)

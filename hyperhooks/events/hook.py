@@ -17,6 +17,8 @@ class Detail(Flag):
     OUTPUT_GRADIENTS = auto()
     FUNCTIONS = auto()
     OPERATORS = auto()
+    TAPE = auto()
+    """`TorchCall` comes from inside the model too."""
 
 
 DETAIL_OF_HANDLER = {
@@ -39,6 +41,8 @@ class Hook:
     """The checks that this hook decides. One that it never decides ends as skipped."""
     modes: Collection[Mode] = (Mode.TRAIN,)
     """The passes that this hook hears of."""
+    optional: Collection[str] = ()
+    """Handlers that it can do without. If torch cannot give another's event, its checks are skipped."""
 
     def wants(self, step: int, mode: Mode) -> Detail:
         """The costly events that this hook needs in the coming call: by default, all that it handles."""

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -53,6 +53,13 @@ class Call:
     """The costly events that this call gives. Less than was asked for where they could do harm."""
     reached: bool = False
     """Whether a gradient has come back to its output."""
+    spans: list[tuple[int, int, int]] = field(default_factory=list)
+    """For each module that has returned in a training call: the range of its autograd nodes, and its id."""
+
+    def module_of(self, node_number: int) -> str | None:
+        """The innermost module that made this node; None if it was made outside this call."""
+        makers = (self.root.nodes.get(key) for first, end, key in self.spans if first <= node_number < end)
+        return next((maker.name for maker in makers if maker is not None), None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -244,6 +251,8 @@ class BeforeUpdate(Event):
     optimizer: Optimizer
     parameters: Sequence[Param]
     in_backward: bool
+    applies_gradients: bool
+    """The gradients go into the weights as they are now: the step is torch's own, and no hook precedes it."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,17 +13,20 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from hyperhooks._torch.modules import (
+    WRAPPED_CHILD,
+    child_table,
+    compiled_call,
+    is_compiled_function,
+    parameter_table,
+)
+
 if TYPE_CHECKING:
     from torch import Tensor
     from torch.nn import Module
 
-# Wrappers are known by class name, so that none of their packages has to be imported.
 _WRAPPED_CHILD = {
-    "OptimizedModule": "_orig_mod",
-    "DistributedDataParallel": "module",
-    "DataParallel": "module",
-    "FullyShardedDataParallel": "_fsdp_wrapped_module",
-    "ActivationWrapper": "_checkpoint_wrapped_module",
+    **WRAPPED_CHILD,
     "DeepSpeedEngine": "module",
     "Float16Module": "module",
     "_FabricModule": "_forward_module",
@@ -34,8 +37,8 @@ def wrapped_child(module: Module) -> Module | None:
     """The module inside a DDP, FSDP, compile or checkpoint wrapper; None for any other module."""
     for kind in type(module).__mro__:
         if kind.__name__ in _WRAPPED_CHILD:
-            key = _WRAPPED_CHILD[kind.__name__]
-            return module._modules[key] if key in module._modules else None  # noqa: SIM401
+            key, children = _WRAPPED_CHILD[kind.__name__], child_table(module)
+            return children[key] if key in children else None  # noqa: SIM401
     return None
 
 
@@ -51,11 +54,7 @@ def is_compiled(module: Module) -> bool:
         return True
     if type(module).__name__ == "DataParallel" and len(getattr(module, "device_ids", ())) > 1:
         return True  # as good as: copies of the model run on other threads
-    forward = module.forward
-    in_dynamo = hasattr(forward, "_torchdynamo_orig_callable") and not hasattr(
-        forward, "_torchdynamo_disable"
-    )
-    return in_dynamo or module._compiled_call_impl is not None
+    return is_compiled_function(module.forward) or compiled_call(module) is not None
 
 
 def is_under(name: str, ancestor: str) -> bool:
@@ -74,8 +73,8 @@ class Param:
     @property
     def tensor(self) -> Tensor | None:
         try:
-            return self.owner()._parameters[self.key]  # type: ignore[union-attr]
-        except (AttributeError, KeyError):
+            return None if (owner := self.owner()) is None else parameter_table(owner)[self.key]
+        except KeyError:
             return None
 
     @property
@@ -98,8 +97,8 @@ def gradients_of(parameters: Iterable[Param]) -> tuple[list[Param], list[Tensor]
     reached, gradients = [], []
     for param in parameters:
         try:
-            tensor = param.owner()._parameters[param.key]  # type: ignore[union-attr]
-        except (AttributeError, KeyError):
+            tensor = None if (owner := param.owner()) is None else parameter_table(owner)[param.key]
+        except KeyError:
             continue
         gradient = getattr(tensor, "main_grad", None)
         if gradient is None and tensor is not None and tensor.is_leaf:
@@ -199,11 +198,11 @@ class Root:
         reference = weakref.ref(module)
         self.nodes.setdefault(id(module), Node(self, name, reference, inner is not None, is_compiled(module)))
         prefix = f"{name}." if name else ""
-        for key, tensor in module._parameters.items():
+        for key, tensor in parameter_table(module).items():
             if tensor is not None:
                 param = found.setdefault(id(tensor), Param(self, prefix + key, [], reference, key))
                 param.names.append(prefix + key)
-        for key, child in module._modules.items():
+        for key, child in child_table(module).items():
             if child is not None:
                 self._walk(child, name if child is inner else prefix + key, found, (*above, id(module)))
 
@@ -211,10 +210,10 @@ class Root:
         members: list[Any] = []
         for node in self.nodes.values():
             if (module := node.module()) is not None:
-                members += module._parameters.values()
-                if isinstance(module._modules, dict):  # a scripted module has a stand-in
-                    members += module._modules.values()
-                members.append(module._compiled_call_impl)
+                members += parameter_table(module).values()
+                if isinstance(children := child_table(module), dict):  # a scripted module has a stand-in
+                    members += children.values()
+                members.append(compiled_call(module))
         return list(map(id, members))
 
 

@@ -18,13 +18,22 @@ class GradientNorms:
     """The norm of each gradient, or of its local shard. The first read waits for the device."""
 
     def __init__(
-        self, parameters: Sequence[Param], read: Callable[[], Reading], readable: bool = True
+        self,
+        parameters: Sequence[Param],
+        read: Callable[[], Reading],
+        readable: bool = True,
+        on_host: bool = False,
     ) -> None:
         self.parameters = parameters
         """Those that have a gradient, in the models' order."""
         self.readable = readable
         """False for meta and fake tensors. Then read nothing else."""
-        self._read = read
+        self._read, self._on_host = read, on_host
+
+    @property
+    def at_hand(self) -> bool:
+        """Whether they can be read with no wait for a device."""
+        return self.readable and (self._on_host or "_reading" in vars(self))
 
     @cached_property
     def _reading(self) -> Reading:

@@ -1,4 +1,4 @@
-"""The events below the level of modules: operators, the loss code's functions, and `hyperhooks.save`."""
+"""The events below the level of modules: operators, torch calls, and `hyperhooks.save`."""
 
 from __future__ import annotations
 
@@ -70,19 +70,24 @@ class Operator(_FrequentEvent):
 
 
 @dataclass(slots=True)
-class LossCodeCall(_FrequentEvent):
-    """A torch function is about to run outside any model, between a training call and backward."""
+class TorchCall(_FrequentEvent):
+    """A torch function is about to run between a training call and backward; see also `Detail.TAPE`."""
 
-    handler = "on_loss_code_call"
+    handler = "on_torch_call"
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     grad_enabled: bool
+    root: Root | None
+    module: str | None
+    """The innermost running module; None outside the model."""
+    in_function: bool
+    """It runs in the `forward` of an `autograd.Function`, whose gradient is the user's code."""
 
 
 @dataclass(slots=True)
-class LossCodeReturn(_FrequentEvent):
-    handler = "on_loss_code_return"
+class TorchReturn(_FrequentEvent):
+    handler = "on_torch_return"
     result: Any
 
 
@@ -94,21 +99,26 @@ class Save(Event):
     value: Any
 
 
-_stand_in: list[tuple[FrameType, Lines]] = []
+_NOWHERE = Lines()
+_stand_in: list[tuple[FrameType, Site]] = []
 
 
 @contextlib.contextmanager
-def called_from(frame: FrameType, lines: Lines) -> Iterator[None]:
-    """In a replay, what lies above `frame` is not the user's call. `lines` are where that was."""
-    _stand_in.append((frame, lines))
+def called_from(frame: FrameType, site: Site) -> Iterator[None]:
+    """In a replay, what lies above `frame` is not the user's call. `site` is where that was."""
+    _stand_in.append((frame, site))
     try:
         yield
     finally:
         _stand_in.pop()
 
 
+def recorded_site() -> Site | None:
+    return _stand_in[-1][1] if _stand_in else None
+
+
 def calling_lines() -> Lines:
-    boundary, above = _stand_in[-1] if _stand_in else (None, Lines())
+    boundary, above = (_stand_in[-1][0], _stand_in[-1][1].lines) if _stand_in else (None, _NOWHERE)
     frame: FrameType | None = sys._getframe(1)
     nearest = None
     while frame is not None and frame is not boundary:

@@ -57,6 +57,8 @@ class RunState:
     world_size: int = 1
     discovers: bool = False
     """Whether every model is watched, or only those that were given to `attach`."""
+    exiting: bool = False
+    """The process is exiting, or an error is ending the run."""
     roots: list[Root] = field(default_factory=list)
     optimizers: weakref.WeakKeyDictionary[Optimizer, OptimizerFacts] = field(
         default_factory=weakref.WeakKeyDictionary

@@ -1,4 +1,4 @@
-"""Checks each tensor against a reference run as it is made, and saves the first that differ."""
+"""Checks each tensor against a reference run as it is made, and on request saves the first that differ."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from hyperhooks.config import Settings
 from hyperhooks.events import BackwardStart, Detail, Mode, RootCall, RunEnd, StepStart
 from hyperhooks.findings import Code, Severity
 from hyperhooks.hooks.dumps.dump import OperatorDumpHook, chosen_kinds
-from hyperhooks.hooks.dumps.values import Values, raw_tensor
+from hyperhooks.hooks.dumps.values import Values, raw_tensor, saved_sentence
 from hyperhooks.records import Row, Stats
 from hyperhooks.store import Run
 from hyperhooks.tensors.transfer import Fetch
@@ -117,8 +117,13 @@ class BenchHook(OperatorDumpHook):
 
     def _report(self, found: Divergence, saved: str | None, context: Context) -> None:
         code = OTHER_BATCH if found.cause == "data" else DIFFERS
+        message = f"{found.message} (A is the reference, and B this run.)"
+        if saved is not None:
+            alone = self._left == 0 or code is OTHER_BATCH
+            what = "this tensor" if alone else "this tensor and of the next that differ"
+            message += "\n" + saved_sentence(what, saved.partition("#")[0], context)
         finding = code.finding(
-            f"{found.message} (A is the reference, and B this run.)",
+            message,
             owner_fqn=found.name or found.entry.root,
             facts={**{k: v for k, v in found.to_json().items() if k != "message"}, "values": saved},
             remediation="`hyperhooks compare REFERENCE THIS_RUN` also lists what differs in the set-up.",

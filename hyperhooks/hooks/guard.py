@@ -7,10 +7,20 @@ from collections import Counter
 from dataclasses import replace
 
 from hyperhooks.collector.context import Context
-from hyperhooks.events import BeforeUpdate, FinalGradients, Hook, Param, RunEnd, StepEnd, UpdateSkipped
+from hyperhooks.events import (
+    AfterUpdate,
+    BackwardStart,
+    BeforeUpdate,
+    FinalGradients,
+    Hook,
+    Param,
+    RunEnd,
+    StepEnd,
+    UpdateSkipped,
+)
 from hyperhooks.findings import Code, Finding, Severity
 from hyperhooks.hooks.naming import common_module, count_of
-from hyperhooks.tensors.norms import Norms
+from hyperhooks.hooks.nonfinite import bad_among, left_bad_weights
 
 LOSS_CHECK, GRADIENT_CHECK = "finite-loss", "finite-gradients"
 
@@ -23,17 +33,14 @@ BAD_GRADIENT = Code(
 BAD_LOSS = Code("nonfinite-loss", Severity.ERROR, "a step whose loss is not a number teaches nothing sound.")
 
 
-def _still_bad(parameters: list[Param]) -> bool:
-    gradients = [gradient for param in parameters if (gradient := param.gradient) is not None]
-    return not all(map(math.isfinite, Norms(gradients).result()[0]))
-
-
 class Guard(Hook):
     checks: tuple[str, ...] = (LOSS_CHECK, GRADIENT_CHECK)
 
     def __init__(self) -> None:
         self._suspects: list[Param] = []
         self._suspicion: Finding | None = None
+        self._awaits_update = False
+        """The gradients are bad, and the update is code that may or may not skip them."""
         self._blamed: set[str] = set()
         self._scaled = False
         self._bad_loss_step: int | None = None
@@ -53,23 +60,41 @@ class Guard(Hook):
             context.skip(hidden or "no parameter had a gradient", GRADIENT_CHECK)
         elif norms.finite:
             context.passed(GRADIENT_CHECK)
-        elif not (self._scaled and event.optimizer is None):
+        elif not (self._awaits_update or (self._scaled and event.optimizer is None)):
             self._suspects = [param for param, norm in norms.by_parameter.items() if not math.isfinite(norm)]
             self._suspicion = self._describe(event)
             if not math.isfinite(norms.loss or 0.0):
                 self.blame(LOSS_CHECK)
         if event.optimizer is None:
-            self._settle(context, applied=True)
+            self._await_update(context)
         if self._suspicion is None:
             self._check_loss(norms.loss, context)
 
     def on_before_update(self, event: BeforeUpdate, context: Context) -> None:
-        if self._suspicion is not None:
-            # Clipping may have spread the NaN, or the loop may have cleaned it away.
-            self._settle(context, applied=_still_bad([*self._suspects, *event.parameters]))
+        if self._suspicion is None:
+            return
+        # Clipping may have spread the NaN, or the loop may have cleaned it away.
+        applied = bool(bad_among([*self._suspects, *event.parameters], gradients=True))
+        if applied and not (event.applies_gradients or event.in_backward):
+            self._await_update(context)
+        else:
+            self._settle(context, applied)
+
+    def _await_update(self, context: Context) -> None:
+        self._awaits_update = self._suspicion is not None
+        if self._suspicion is not None and context.would_stop(self._suspicion):
+            self._settle(context, applied=True)
+
+    def on_after_update(self, event: AfterUpdate, context: Context) -> None:
+        if self._awaits_update:
+            self._settle(context, applied=left_bad_weights(event))
+
+    def on_backward_start(self, event: BackwardStart, context: Context) -> None:
+        if self._awaits_update and not bad_among(self._suspects, gradients=True):
+            self._settle(context, applied=bool(bad_among(self._suspects)))
 
     def on_update_skipped(self, event: UpdateSkipped, context: Context) -> None:
-        self._suspicion = None
+        self._suspicion, self._awaits_update = None, False
         self._blamed.clear()
 
     def on_step_end(self, event: StepEnd, context: Context) -> None:
@@ -79,10 +104,10 @@ class Guard(Hook):
     def on_run_end(self, event: RunEnd, context: Context) -> None:
         # No update came, but a script that stops at a NaN still wants to know where it is.
         if not self._scaled:
-            self._settle(context, applied=_still_bad(self._suspects) if self._suspicion else False)
+            self._settle(context, applied=bool(self._suspicion and bad_among(self._suspects, gradients=True)))
 
     def _settle(self, context: Context, applied: bool) -> None:
-        finding, self._suspicion = self._suspicion, None
+        finding, self._suspicion, self._awaits_update = self._suspicion, None, False
         blamed, self._blamed = self._blamed, set()
         if finding is None:
             return

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import platform
-import re
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -14,38 +13,18 @@ import torch
 import hyperhooks
 from hyperhooks.collector.context import Context
 from hyperhooks.events import Event, Hook, Root, RunState, Wake
+from hyperhooks.hooks.settings import config_settings, group_settings, module_settings
 from hyperhooks.hooks.trained import Trained, size_of
 from hyperhooks.tensors import kernel_name
 
 _MOST_TREES = 64
 """A meta-learner makes a new model for every task."""
 _PACKAGES = ("torch", "numpy", "accelerate", "transformers", "lightning", "peft", "trl", "deepspeed")
-_SECRET_NAME = re.compile("token$|key|secret|passw|auth|credential", re.IGNORECASE)
-_SETTING_WORD = re.compile(r"[a-z][a-z_]{0,22}\d{0,2}")
-
-
-def plain_settings(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The numbers, switches and short words among `values`. Other text could be a secret or a path."""
-    secrets = set(os.environ.values())
-
-    def is_plain(name: str, value: Any) -> bool:
-        if isinstance(value, str):
-            return (
-                bool(_SETTING_WORD.fullmatch(value))
-                and not _SECRET_NAME.search(name)
-                and value not in secrets
-            )
-        if isinstance(value, tuple):
-            return len(value) <= 8 and all(isinstance(item, (int, float)) for item in value)
-        return isinstance(value, (int, float))
-
-    public = ((name, value) for name, value in values.items() if isinstance(name, str) and name[:1] != "_")
-    return {name: value for name, value in public if is_plain(name, value)}
 
 
 def _tree(root: Root) -> dict[str, Any]:
     modules = [
-        {"name": name, "class": type(module).__name__, "settings": plain_settings(vars(module))}
+        {"name": name, "class": type(module).__name__, "settings": module_settings(module)}
         for name, module in root.named_modules()
     ]
     parameters = [
@@ -59,12 +38,11 @@ def _tree(root: Root) -> dict[str, Any]:
         for param in root.parameters
         if (tensor := param.tensor) is not None
     ]
-    config = vars(root.module).get("config")
     return {
         "root": root.name,
         "wrappers": sorted(root.wrappers),
         "compiled": sorted(root.compiled),
-        "config": plain_settings(vars(config)) if hasattr(config, "__dict__") else {},
+        "config": config_settings(root.module),
         "modules": modules,
         "parameters": parameters,
     }
@@ -74,7 +52,7 @@ def _uses_tf32(run: RunState) -> bool:
     """Whether float32 matmuls or convolutions keep only ten bits of their operands."""
     if not torch.cuda.is_initialized():
         return False
-    by_cudnn = (torch.nn.modules.conv._ConvNd, torch.nn.RNNBase)
+    by_cudnn = (torch.nn.RNNBase, *(getattr(torch.nn, name) for name in torch.nn.modules.conv.__all__))
     convolves = any(isinstance(module, by_cudnn) for root in run.roots for _, module in root.named_modules())
     try:
         return torch.get_float32_matmul_precision() != "highest" or (
@@ -126,7 +104,7 @@ class SetupHook(Hook):
             {
                 "class": type(optimizer).__name__,
                 "groups": [
-                    {**plain_settings(group), "tensors": len(group["params"])}
+                    {**group_settings(group), "tensors": len(group["params"])}
                     for group in optimizer.param_groups[:64]
                 ],
             }

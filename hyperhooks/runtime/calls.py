@@ -9,9 +9,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.autograd import _get_sequence_nr
 from torch.nn import Module
 
+from hyperhooks._torch.autograd import in_backward, in_function_forward, next_node_number
+from hyperhooks._torch.lookup import is_available
+from hyperhooks._torch.modules import has_parameters
+from hyperhooks._torch.tracing import current_transform, is_being_traced
 from hyperhooks.events import (
     Call,
     Detail,
@@ -28,13 +31,12 @@ from hyperhooks.events.model import Node, is_compiled
 from hyperhooks.runtime.fields import call_fields, entry_fields
 from hyperhooks.runtime.lens import Lens
 from hyperhooks.runtime.output_gradients import OutputGradients
-from hyperhooks.runtime.patching import in_backward, is_being_traced
 
 if TYPE_CHECKING:
     from hyperhooks.runtime.core import Runtime
 
 
-_current_transform = torch._C._functorch.peek_interpreter_stack
+_NUMBERS_NODES = is_available(next_node_number)
 
 
 @dataclass(slots=True)
@@ -55,17 +57,14 @@ class Visit:
     call: Call | None = None
 
 
-def _in_checkpoint_first_pass() -> bool:
-    """`autograd.Function.forward` turns forward-mode grad off too, which `no_grad` does not."""
-    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-
-
 class Calls:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self.stack: list[Visit] = []
         self.blind = False
         """Inside a module whose inner calls nobody wants, or may have."""
+        self.spans: list[tuple[int, int, int]] | None = None
+        """Those of the training call that is under way."""
         self.in_backward = False
         self.lenses: list[Lens] = []
         self.gradients = OutputGradients(runtime)
@@ -81,7 +80,7 @@ class Calls:
         runtime = self._runtime
         if not self.stack:
             return self._enter_from_outside(module, args, kwargs)
-        if _current_transform() is not None:
+        if current_transform() is not None:
             return None
         outer = self.stack[-1]
         node = runtime.models.nodes.get(id(module))
@@ -104,7 +103,7 @@ class Calls:
         again = runtime.replaying or in_backward()
         node = runtime.models.node(module) if again else runtime.models.find(module)
         if node is None:
-            if not again and (is_compiled(module) or next(module.parameters(), None) is not None):
+            if not again and (is_compiled(module) or has_parameters(module)):
                 self.close_lenses()  # a mode could change its graph, or turn off a fused path
             return None
         visit = Visit(node.root, node.name, module, Mode.REPLAY, runtime.run.micro, torch.is_grad_enabled())
@@ -127,7 +126,7 @@ class Calls:
         model = root.module
         assert model is not None
         training = visit.module.training or model.training
-        learns = visit.grad_enabled or (training and _in_checkpoint_first_pass())
+        learns = visit.grad_enabled or (training and in_function_forward())
         doubtful = learns and not training
         if steps.repeating:
             visit.mode = Mode.RECOMPUTE
@@ -150,6 +149,7 @@ class Calls:
         if visit.mode is Mode.TRAIN:
             self.training_detail |= self._detail
             steps.add_call(call)
+            self.spans = call.spans if _NUMBERS_NODES else None
         if visit.name:
             read_fields = functools.partial(entry_fields, model)
         else:
@@ -177,9 +177,10 @@ class Calls:
         runtime = self._runtime
         compiled = node is not None and node.compiled and visit.mode is not REPLAY
         detailed = self._detailed
+        if _NUMBERS_NODES:
+            visit.first_node = next_node_number()
         if detailed and (node is None or compiled or not node.wrapper):
             visit.announced = True
-            visit.first_node = _get_sequence_nr()
             if visit.mode is TRAIN:
                 counts, key = runtime.steps.call_counts, (visit.root, visit.name)
                 visit.count = counts.get(key, 0)
@@ -199,6 +200,9 @@ class Calls:
         while self.stack and self.stack.pop() is not visit:
             pass
         self.blind = False
+        if self.spans is not None:
+            self.spans.append((visit.first_node, next_node_number(), id(visit.module)))
+            self.spans = self.spans if self.stack else None
         if not self.stack and not in_backward():
             for lens in self.lenses:
                 lens.leave(visit.mode, failed)
@@ -227,13 +231,13 @@ class Calls:
     @contextlib.contextmanager
     def set_aside(self) -> Iterator[None]:
         """A replay starts from outside any model, wherever the real pass stands."""
-        outer = self.stack, self.blind, self._detail
-        self.stack, self.blind = [], False
+        outer = self.stack, self.blind, self.spans, self._detail
+        self.stack, self.blind, self.spans = [], False, None
         try:
             yield
         finally:
-            self.stack, self.blind = outer[:2]
-            self._set_detail(outer[2])
+            self.stack, self.blind, self.spans = outer[:3]
+            self._set_detail(outer[3])
 
     def start_step(self) -> None:
         self.training_detail = Detail.NONE

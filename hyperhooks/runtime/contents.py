@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import Module
 
+from hyperhooks._torch.modules import is_built, named_tensors
+from hyperhooks._torch.tensors import untyped_storage_of
 from hyperhooks.events.state import Contents, Entry
+from hyperhooks.objects import attributes, is_plain_list, items_of
 
 _MOST_ITEMS = 500_000
 _MOST_NUMBERS = 512
@@ -45,7 +47,7 @@ def _as_tensor(value: Any) -> Tensor | None:
         shareable = value.flags.c_contiguous and value.flags.writeable
         return torch.from_numpy(value if shareable else value.copy())
     if type(value) is torch.storage.TypedStorage:  # how pickle saves a tensor
-        storage = value._untyped_storage
+        storage = untyped_storage_of(value)
         return torch.empty(0, dtype=value.dtype, device=storage.device).set_(storage)
     return None
 
@@ -85,14 +87,13 @@ class _Reader:
     def _members(self, value: Any) -> dict[Any, Any] | Iterable[tuple[Any, Any]]:
         kind = type(value)
         if issubclass(kind, dict):
-            return value
+            return value if kind is dict else dict(items_of(value))
         if issubclass(kind, (list, tuple)):
-            is_plain_data = len(value) > 16 and type(value[0]) is type(value[-1]) in (int, float, str)
-            return () if is_plain_data else enumerate(value)
-        if issubclass(kind, Module) and "_modules" in vars(value):
+            return () if is_plain_list(value) else items_of(value)
+        if is_built(value):
             self.contents.modules.append(value)
-            return [*value.named_parameters(), *value.named_buffers()]
-        return vars(value) if kind.__dictoffset__ else ()
+            return named_tensors(value)
+        return attributes(value)
 
 
 def _has_flat_groups(members: dict[Any, Any]) -> bool:

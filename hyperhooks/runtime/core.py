@@ -2,26 +2,37 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from threading import get_ident
 from typing import Any
 
 from torch.utils.data import get_worker_info
 
+from hyperhooks._torch import Unavailable
+from hyperhooks._torch.autograd import in_backward
+from hyperhooks._torch.tracing import never_compiled
 from hyperhooks.collector import Collector
 from hyperhooks.events import Hook, Root, RunEnd
 from hyperhooks.findings import TrainingFault
 from hyperhooks.runtime.calls import Calls
 from hyperhooks.runtime.dispatch import Dispatcher, describe_failure
 from hyperhooks.runtime.models import Models
-from hyperhooks.runtime.patching import in_backward, never_compiled
-from hyperhooks.runtime.probes import backward, clipping, functions, loaders, modules, optimizers, scaler
-from hyperhooks.runtime.replay import replaying
+from hyperhooks.runtime.probes import (
+    backward,
+    clipping,
+    compiling,
+    functions,
+    loaders,
+    modules,
+    optimizers,
+    scaler,
+)
+from hyperhooks.runtime.replay import Rerunner
 from hyperhooks.runtime.steps import Steps
 from hyperhooks.runtime.updates import Updates
 
-_PROBES = (modules, backward, optimizers, scaler, clipping, loaders, functions)
+_PROBES = (modules, backward, optimizers, scaler, clipping, loaders, functions, compiling)
 
 
 class Runtime:
@@ -35,7 +46,7 @@ class Runtime:
         self.stopped = False
         self.forking_loader_workers = False
         self.given_optimizers: set[int] = set()
-        self.dispatcher = Dispatcher(collector, functools.partial(replaying, self))
+        self.dispatcher = Dispatcher(collector, Rerunner(self))
         self.emit = self.dispatcher.emit
         self.models = Models(self.run)
         self.steps = Steps(self, first_step)
@@ -51,6 +62,19 @@ class Runtime:
     def on_stop(self, undo: Callable[[], None]) -> None:
         self._undo.append(undo)
 
+    @contextlib.contextmanager
+    def needed_for(self, *events: type[Any]) -> Iterator[None]:
+        """If torch lacks a name that this block uses, these events end, with the hooks that need them."""
+        try:
+            yield
+        except Unavailable as error:
+            self.dispatcher.lose(events, error)
+
+    def stand_down(self, reason: str) -> None:
+        self.collector.ledger.abandon_all(reason)
+        # Not `stop`: torch may be going through the very hooks that it would remove.
+        self.stopped = self.busy = True
+
     @never_compiled
     def shield(self, function: Callable[..., Any], *args: Any) -> Any:
         """Run our own code. If it fails, we stand down and training goes on."""
@@ -63,13 +87,9 @@ class Runtime:
             self.calls.close_lenses()
             raise
         except Exception as error:
-            reason = f"hyperhooks failed ({describe_failure(error)})"
-            self.collector.ledger.abandon_all(reason)
-            self.collector.warn_once(
-                "runtime", f"it failed ({describe_failure(error)}), so all checks are skipped"
-            )
-            # Not `stop`: torch may be going through the very hooks that it would remove.
-            self.stopped = True
+            failure = describe_failure(error)
+            self.stand_down(f"hyperhooks failed ({failure})")
+            self.collector.warn_once("runtime", f"it failed ({failure}), so all checks are skipped")
             return None
         finally:
             self.busy = was_busy or self.stopped

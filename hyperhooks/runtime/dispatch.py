@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
+from hyperhooks._torch import Unavailable
+from hyperhooks._torch.autograd import set_grad_enabled
+from hyperhooks._torch.modes import dispatch_modes_set_aside, has_dispatch_modes, no_function_modes
 from hyperhooks.collector import Collector
-from hyperhooks.collector.context import Context
+from hyperhooks.collector.context import Context, Rerunner
 from hyperhooks.events import Detail, Event, Hook, Mode, RunEnd, Wake
 from hyperhooks.events.hook import DETAIL_OF_HANDLER
 from hyperhooks.events.loop import REPLAY
@@ -21,8 +22,7 @@ from hyperhooks.findings import TrainingFault
 
 Subscribers = list[tuple[Callable[[Any, Context], None], Context]]
 
-_is_grad_enabled, _set_grad_enabled = torch.is_grad_enabled, torch._C._set_grad_enabled
-_dispatch_modes, _function_modes = torch._C._len_torch_dispatch_stack, torch._C._len_torch_function_stack
+_is_grad_enabled = torch.is_grad_enabled
 
 
 def describe_failure(error: BaseException) -> str:
@@ -32,11 +32,10 @@ def describe_failure(error: BaseException) -> str:
 
 
 class Dispatcher:
-    def __init__(
-        self, collector: Collector, replay: Callable[[Hook | None], AbstractContextManager[None]]
-    ) -> None:
+    def __init__(self, collector: Collector, rerunner: Rerunner) -> None:
         self._collector = collector
-        self._replay = replay
+        self._rerunner = rerunner
+        self._lost: dict[str, Unavailable] = {}
         self._contexts: list[Context] = []
         self._wanted: dict[Mode, dict[Context, Detail]] = {mode: {} for mode in Mode}
         self._subscribers: dict[tuple[str, Mode], Subscribers] = {}
@@ -44,8 +43,20 @@ class Dispatcher:
     def add(self, hook: Hook) -> None:
         if all(context.hook is not hook for context in self._contexts):
             self._collector.ledger.declare(hook.checks)
-            self._contexts.append(Context(self._collector, hook, self._forget_subscribers, self._replay))
+            self._contexts.append(Context(self._collector, hook, self._forget_subscribers, self._rerunner))
             self._forget_subscribers()
+            self._drop_deprived()
+
+    def lose(self, events: Iterable[type[Event]], error: Unavailable) -> None:
+        """This torch cannot give these events. A hook that took their absence at its word would be wrong."""
+        self._lost.update((event.handler, error) for event in events)
+        self._drop_deprived()
+
+    def _drop_deprived(self) -> None:
+        for handler, error in self._lost.items():
+            for context in self._contexts:
+                if getattr(context.hook, handler, None) and handler not in context.hook.optional:
+                    self._drop(context, error)
 
     def finish(self, event: RunEnd, hooks: list[Hook] | None = None) -> None:
         """Give these hooks, or all, their last event."""
@@ -60,7 +71,9 @@ class Dispatcher:
         outer = self._contexts
         self._contexts = []
         if listener is not None:
-            self._contexts.append(Context(self._collector, listener, self._forget_subscribers, self._replay))
+            self._contexts.append(
+                Context(self._collector, listener, self._forget_subscribers, self._rerunner)
+            )
         self._forget_subscribers()
         try:
             yield
@@ -115,18 +128,20 @@ class Dispatcher:
             subscribers = self.subscribers(event.handler, event.mode)
         if not subscribers:
             return
-        if _dispatch_modes() or _function_modes():
-            # Under selective checkpointing, a hook's operators would be handed to the model in the recompute.
-            with _disable_current_modes(), torch._C.DisableTorchFunction():
+        # The user's modes and tensor subclasses must not hear of a hook's calls.
+        with no_function_modes():
+            if not has_dispatch_modes():
                 return self._call_hooks(event, subscribers)
-        self._call_hooks(event, subscribers)
+            # Under selective checkpointing, a hook's operators would be handed to the model in the recompute.
+            with dispatch_modes_set_aside():
+                return self._call_hooks(event, subscribers)
 
     def _call_hooks(self, event: Event, subscribers: Subscribers) -> None:
         rows = self._collector.rows
         rows.event_order = rows.order
         grad_enabled = _is_grad_enabled()
         if grad_enabled:
-            _set_grad_enabled(False)
+            set_grad_enabled(False)
         try:
             for handler, context in subscribers:
                 try:
@@ -137,13 +152,17 @@ class Dispatcher:
                     self._drop(context, error)
         finally:
             if _is_grad_enabled() is not grad_enabled:
-                _set_grad_enabled(grad_enabled)
+                set_grad_enabled(grad_enabled)
 
     def _drop(self, context: Context, error: Exception) -> None:
         name = type(context.hook).__name__
-        reason = f"{name} failed ({describe_failure(error)})"
+        lacking = isinstance(error, Unavailable)
+        reason = str(error) if lacking else f"{name} failed ({describe_failure(error)})"
         self._contexts = [other for other in self._contexts if other is not context]
         self._forget_subscribers()
         for check in context.hook.checks or [name]:
             self._collector.ledger.abandon(check, reason)
-        self._collector.warn_once(name, f"{reason}, so it is off and its checks are skipped")
+        if lacking:
+            self._collector.tell_once(reason, f"{reason}. The checks that need it are skipped.")
+        else:
+            self._collector.warn_once(name, f"{reason}, so it is off and its checks are skipped")

@@ -5,12 +5,12 @@ from __future__ import annotations
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
-from itertools import islice
 from typing import Any
 
 import torch
 
 from hyperhooks.events.source import frames
+from hyperhooks.objects import class_attribute, first_items
 from hyperhooks.runtime.stack import variables
 
 _MOST_FIELDS = 256
@@ -65,17 +65,17 @@ def _opened(arguments: dict[str, Any]) -> dict[str, Any]:
         members = _members(value)
         if members is not None and any(isinstance(member, torch.Tensor) for member in members.values()):
             inner.update(members)
-        elif isinstance(value, (tuple, list)) and name == "batch":
-            for index, item in enumerate(value[:_MOST_FIELDS]):
+        elif name == "batch" and isinstance(value, (tuple, list)):
+            for index, item in first_items(value, _MOST_FIELDS):
                 inner.update(_members(item) or {f"{name}.{index}": item})
     return {**arguments, **{name: value for name, value in inner.items() if arguments.get(name) is None}}
 
 
 def _members(value: Any) -> dict[str, Any] | None:
-    if isinstance(value, Mapping):
-        return {str(key): item for key, item in islice(value.items(), _MOST_FIELDS)}
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+    if issubclass(type(value), Mapping):
+        return {str(key): item for key, item in first_items(value, _MOST_FIELDS)}
+    if class_attribute(value, "__dataclass_fields__") is not None:
         return {item.name: getattr(value, item.name, None) for item in dataclasses.fields(value)}
-    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+    if issubclass(type(value), tuple) and hasattr(value, "_asdict"):
         return dict(value._asdict())
     return None

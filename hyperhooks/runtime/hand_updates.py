@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
+from hyperhooks._torch import Unavailable
+from hyperhooks._torch.tensors import version_of
 from hyperhooks.events import Param
 from hyperhooks.tensors.unwrap import local, readable, unobserved
 
@@ -38,7 +40,10 @@ class WeightWitness:
         self._versions = self._read_versions()
 
     def _read_versions(self) -> list[int]:
-        return [tensor._version for param in self.parameters if (tensor := param.tensor) is not None]
+        try:
+            return [version_of(tensor) for param in self.parameters if (tensor := param.tensor) is not None]
+        except Unavailable:
+            return []  # the samples still tell
 
     def moved(self) -> bool:
         if any(type(param.tensor) is torch.Tensor and not param.tensor.is_leaf for param in self._samples):

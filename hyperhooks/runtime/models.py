@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections import Counter
 
@@ -9,6 +10,15 @@ from torch.nn import Module
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.optim import Optimizer
 
+from hyperhooks._torch import Unavailable
+from hyperhooks._torch.modules import (
+    has_parameters,
+    is_built,
+    live_parameter_table,
+    parameter_table,
+    parameters_in,
+    parts_in,
+)
 from hyperhooks.events import Param, Root, RunState
 from hyperhooks.events.model import Node, is_compiled, unwrap, wrapped_child
 from hyperhooks.events.optimizers import held_by
@@ -21,9 +31,8 @@ class Parameters(Module):
 
 
 def _modules_in_scope() -> list[Module]:
-    # type(), since isinstance() wakes lazy proxies.
-    found = {id(item): item for item in objects_in_scope() if issubclass(type(item), Module)}
-    return [unwrap(module) for module in found.values() if "_modules" in vars(module)]
+    found = {id(item): item for item in objects_in_scope() if is_built(item)}
+    return [unwrap(module) for module in found.values()]
 
 
 def _is_building_a_model() -> bool:
@@ -33,7 +42,7 @@ def _is_building_a_model() -> bool:
 
 
 def _size(module: Module) -> tuple[int, int]:
-    return sum(1 for _ in module.parameters()), sum(1 for _ in module.modules())
+    return len(set(map(id, parameters_in(module)))), sum(1 for _ in parts_in(module))
 
 
 class Models:
@@ -74,7 +83,7 @@ class Models:
             return node
         model = unwrap(module)
         if self.node(model) is None:
-            if next(model.parameters(), None) is None:
+            if not has_parameters(model):
                 return None
             if self._follow_changes() and (node := self.node(module)) is not None:
                 return node
@@ -86,7 +95,7 @@ class Models:
                     self.watch(part).trained = True
                 return None
             holders = [
-                other for other in _modules_in_scope() if any(part is model for part in other.modules())
+                other for other in _modules_in_scope() if any(part is model for part in parts_in(other))
             ]
             self.watch(max([model, *holders], key=_size))
         self.watch(module)
@@ -94,20 +103,20 @@ class Models:
 
     def _only_regroups(self, model: Module) -> bool:
         """Whether it is a mere view of trained models, such as a slice of a Sequential."""
-        owners = (self.node(part) for part in model.modules() if part._parameters)
+        owners = (self.node(part) for part in parts_in(model) if parameter_table(part))
         return all(node is not None and node.root.trained for node in owners)
 
     def _rewrapped_parts(self, shell: Module) -> list[Module]:
         """The largest survivors in a module, if they hold all of its parameters."""
         parts: list[Module] = []
         inside: set[int] = set()
-        for part in shell.modules():
-            if id(part) in inside or next(part.parameters(), None) is None:
+        for part in parts_in(shell):
+            if id(part) in inside or not has_parameters(part):
                 continue
             if id(part) in self._survivors:
                 parts.append(part)
-                inside.update(map(id, part.modules()))
-            elif part._parameters:
+                inside.update(map(id, parts_in(part)))
+            elif parameter_table(part):
                 return []
         return parts
 
@@ -117,14 +126,16 @@ class Models:
         if not (unknown and self._run.discovers):
             return
         for model in sorted(_modules_in_scope(), key=_size, reverse=True):
-            if owned := unknown & set(map(id, model.parameters())):
+            if owned := unknown & set(map(id, parameters_in(model))):
                 unknown -= owned
                 self.watch(model)
         if not any(param.trainable for param in self.parameters()):
-            stand_in = self._stand_ins[optimizer] = Parameters()
-            for index, tensor in enumerate(held_by(optimizer)):
-                stand_in._parameters[str(index)] = tensor  # type: ignore[assignment]
-            self.watch(stand_in)
+            with contextlib.suppress(Unavailable):  # then no check sees them, and each says so
+                stand_in = self._stand_ins[optimizer] = Parameters()
+                live_parameter_table(stand_in).update(
+                    (str(i), item) for i, item in enumerate(held_by(optimizer))
+                )
+                self.watch(stand_in)
 
     def _note_wrappers(self, module: Module, root: Root, name: str) -> None:
         while (inner := wrapped_child(module)) is not None:

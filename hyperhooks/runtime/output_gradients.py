@@ -9,11 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
+from hyperhooks._torch import Unavailable
+from hyperhooks._torch.autograd import next_node_number, node_number
+from hyperhooks._torch.lookup import is_available
+from hyperhooks._torch.tensors import base_of
+from hyperhooks._torch.tracing import is_compiling, transparent
 from hyperhooks.events import Call, OutputGradient, Root
 from hyperhooks.events.loop import RECOMPUTE, REPLAY, TRAIN
-from hyperhooks.runtime.patching import transparent
 from hyperhooks.tensors.nested import flatten
 
 if TYPE_CHECKING:
@@ -60,7 +63,7 @@ class OutputGradients:
 
         tensors = [tensor for _, tensor in flatten(output)[:_MOST_ROOT_OUTPUTS]]
         # An in-place operator on a view leaves the view's own node out of the graph.
-        tensors += [tensor._base for tensor in tensors if tensor._base is not None]
+        tensors += [base for tensor in tensors if (base := base_of(tensor)) is not None]
         for node in {tensor.grad_fn for tensor in tensors}:
             if node is not None:
                 node.register_prehook(reached)
@@ -68,7 +71,7 @@ class OutputGradients:
     def listen(self, visit: Visit, output: Any) -> None:
         step = self.runtime.run.step
         for slot, tensor in flatten(output):
-            shape, base = None, tensor._base
+            shape, base = None, base_of(tensor)
             if base is not None and _stands_for(base, tensor, visit.first_node):
                 shape, tensor = tensor.shape, base
             if (node := tensor.grad_fn) is not None:
@@ -97,6 +100,13 @@ class OutputGradients:
         runtime.emit(OutputGradient(listener.step, visit.micro, visit.mode, *place, gradient))
 
 
+def _is_made_since(node: Any, first_node: int) -> bool:
+    try:
+        return is_available(next_node_number) and node_number(node) >= first_node
+    except Unavailable:
+        return False
+
+
 def _stands_for(base: Tensor, view: Tensor, first_node: int) -> bool:
     """Whether `view` is just `base` reshaped inside the module, as with a Linear on three dimensions.
 
@@ -105,7 +115,7 @@ def _stands_for(base: Tensor, view: Tensor, first_node: int) -> bool:
     node = base.grad_fn
     return (
         node is not None
-        and node._sequence_nr() >= first_node
+        and _is_made_since(node, first_node)
         and type(base) is Tensor
         and base.layout is torch.strided
         and not base.is_nested

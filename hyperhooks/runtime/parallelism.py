@@ -12,12 +12,13 @@ import torch.distributed as dist
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
+from hyperhooks._torch.distributed import PIPELINE_STAGES, process_groups, sharded_groups
+from hyperhooks._torch.modules import is_built, named_tensors, parameters_in
 from hyperhooks.events import Param, Root
 from hyperhooks.events.model import is_under, unwrap
 from hyperhooks.events.ranks import Bond, Ranks, Replicas, Spread
 from hyperhooks.tensors.unwrap import is_distributed
 
-_STAGE = ("torch.distributed.pipelining.stage", "_PipelineStageBase")
 _FSDP1 = ("torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel")
 _DEEPSPEED = ("deepspeed.runtime.engine", "DeepSpeedEngine")
 _LOCAL_SGD = (
@@ -56,14 +57,6 @@ def _along(mesh: Any, *dimensions: int) -> Ranks:
     return tuple(sorted(mesh.mesh[index].flatten().tolist()))
 
 
-def _sharded_groups(module: Module) -> list[Any]:
-    if not hasattr(type(module), "_get_fsdp_state"):
-        return []
-    state = module._get_fsdp_state()  # type: ignore[operator]
-    groups = vars(state).get("_fsdp_param_groups") or [vars(state).get("_fsdp_param_group")]
-    return [group for group in groups if group is not None]
-
-
 def _is_rank_local(param: Param) -> bool:
     """Whether a framework or its name marks a plain tensor as one rank's own."""
     marks = vars(param.tensor)
@@ -81,7 +74,7 @@ class Survey:
     """One look at the process. It holds the user's objects, so drop it soon."""
 
     def __init__(self, known: Iterable[Module | None]) -> None:
-        kinds = (DistributedDataParallel, *_loaded(_STAGE, _FSDP1, _DEEPSPEED, *_LOCAL_SGD))
+        kinds = (DistributedDataParallel, *_loaded(*PIPELINE_STAGES, _FSDP1, _DEEPSPEED, *_LOCAL_SGD))
         # A wrapper that the loop bypasses is never called, and its model does not know of it.
         holders = gc.get_referrers(*(subclass for kind in kinds for subclass in _with_subclasses(kind)))
         # After `gc.freeze()`, the modules that were called are all that can be found.
@@ -101,8 +94,8 @@ class Survey:
     def _around(self, root: Root, *kinds: type) -> list[Any]:
         """The wrappers that hold the model or a part of it."""
         tensors = {id(param.tensor) for param in root.parameters}
-        wrappers = (wrapper for wrapper in self._all(*kinds) if "_modules" in vars(wrapper))
-        return [wrapper for wrapper in wrappers if not tensors.isdisjoint(map(id, wrapper.parameters()))]
+        wrappers = (wrapper for wrapper in self._all(*kinds) if is_built(wrapper))
+        return [wrapper for wrapper in wrappers if not tensors.isdisjoint(map(id, parameters_in(wrapper)))]
 
     def hidden_gradients(self, root: Root) -> str | None:
         for engine in self._around(root, *_loaded(_DEEPSPEED)):
@@ -116,7 +109,7 @@ class Survey:
 
     def spread(self, root: Root) -> Spread:
         spread = Spread(averages_weights=bool(self._all(*_loaded(*_LOCAL_SGD))))
-        stages = self._all(*_loaded(_STAGE))
+        stages = self._all(*_loaded(*PIPELINE_STAGES))
         spread.pipeline = any(id(unwrap(stage.submod)) in root.nodes for stage in stages)
         groups: dict[tuple[Bond, Ranks], list[Param]] = {}
         settled = self._read_ddp(root, spread, groups) | self._read_engines(root, spread)
@@ -132,7 +125,7 @@ class Survey:
             group for wrapper in self._around(root, DistributedDataParallel) for group in _groups_of(wrapper)
         }
         declared |= {group for _, module in root.named_modules() for group in _groups_of(module)}
-        others = set(dist.distributed_c10d._world.pg_map) - declared - {dist.group.WORLD}
+        others = set(process_groups()) - declared - {dist.group.WORLD}
         spread.other_groups = [_ranks_of(group) for group in others]
         return spread
 
@@ -147,7 +140,7 @@ class Survey:
                 continue
             spread.wrappers.append(weakref.ref(wrapper))
             spread.data_parallel = spread.data_parallel or ranks
-            names = {id(tensor): name for name, tensor in wrapper.module.named_parameters()}
+            names = {id(tensor): name for name, tensor in named_tensors(wrapper.module)}
             for param in root.parameters:
                 if id(param.tensor) in names and param not in settled:
                     settled.add(param)
@@ -163,12 +156,12 @@ class Survey:
         for wrapper in self._around(root, *_loaded(_FSDP1)):
             spread.data_parallel = spread.data_parallel or _ranks_of(wrapper.process_group) or None
             spread.flat_shards = True
-            flat.update(map(id, wrapper.parameters()))
+            flat.update(map(id, parameters_in(wrapper)))
         return {param for param in root.parameters if id(param.tensor) in flat}
 
     def _read_fsdp2(self, root: Root, spread: Spread) -> None:
         for node in root.nodes.values():
-            for group in _sharded_groups(node.module()) if node.module() is not None else ():  # type: ignore[arg-type]
+            for group in sharded_groups(node.module()) if node.module() is not None else ():
                 spread.sharded_blocks.add(node.name)
                 info = group.mesh_info
                 axes = (getattr(info, name, None) for name in ("replicate_mesh_dim", "shard_mesh_dim"))
@@ -218,6 +211,6 @@ class Survey:
 
 def _groups_of(module: Any) -> list[Any]:
     """The process groups over which a wrapper reduces gradients."""
-    infos = [group.mesh_info for group in _sharded_groups(module)]
+    infos = [group.mesh_info for group in sharded_groups(module)]
     names = ("process_group", "shard_process_group", "replicate_process_group")
     return [vars(holder)[name] for holder in (module, *infos) for name in names if name in vars(holder)]

@@ -4,46 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch._C._dynamo import eval_frame
-from torch.compiler import is_compiling
+from hyperhooks._torch.tracing import is_being_traced, is_compiling, transparent
 
 if TYPE_CHECKING:
     from hyperhooks.runtime.core import Runtime
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def _set_strategy(function: Function, below: Any) -> Function:
-    strategy = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, below)
-    eval_frame.set_code_exec_strategy(function.__code__, strategy)
-    return function
-
-
-def transparent(function: Function) -> Function:
-    """Dynamo starts no graph at this function, and treats what it calls as if it were not there."""
-    return _set_strategy(function, eval_frame._FrameAction.DEFAULT)
-
-
-def never_compiled(function: Function) -> Function:
-    """Dynamo leaves this function and all it calls alone. Unlike `compiler.disable`, it breaks no graph."""
-    return _set_strategy(function, eval_frame._FrameAction.SKIP)
-
-
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
-def is_being_traced() -> bool:
-    """Whether torch is recording or transforming the code, so that its tensors must not be touched."""
-    return bool(
-        torch._C._get_tracing_state()
-        or torch._C._functorch.peek_interpreter_stack() is not None
-        or torch.fx._symbolic_trace._is_fx_tracing_flag
-        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
-    )
 
 
 def replace(runtime: Runtime, owner: Any, name: str, replacement: Any) -> None:

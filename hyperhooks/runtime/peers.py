@@ -6,7 +6,6 @@ to a fixed number of others, so its cost does not depend on the size of the job.
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import queue
@@ -16,8 +15,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch.distributed as dist
-
+from hyperhooks._torch.distributed import DEFAULT_STORE, count_collectives
 from hyperhooks.events.ending import ending_error, is_failure
 from hyperhooks.events.ranks import MOST_OFFERS, Reply
 
@@ -31,7 +29,7 @@ _WATCHED, _FINISHED = b"watched", b"finished"
 
 def default_store() -> Any:
     """Never keep it. On the rank that hosts it, that would keep its port and its keys past their time."""
-    return dist.distributed_c10d._get_default_store()
+    return DEFAULT_STORE.get()()
 
 
 def launcher_hosts_store() -> bool:
@@ -132,12 +130,7 @@ class StorePeers:
         return self._ask(take) or ([] if offer is None else [offer], 1)
 
     def collectives(self) -> int:
-        total = 0
-        groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
-        for group in groups:
-            with contextlib.suppress(RuntimeError):  # not every backend counts
-                total += group._get_sequence_number_for_group()
-        return total
+        return count_collectives()
 
     def close(self) -> None:
         if self._usable:

@@ -1,4 +1,4 @@
-"""Lets a hook run the user's code again, and leaves the run as it was."""
+"""Lets a hook run code beside the real pass, and puts back as much of the run's state as can be known."""
 
 from __future__ import annotations
 
@@ -12,9 +12,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from hyperhooks._torch.modes import PassiveMode, with_function_modes
+from hyperhooks._torch.modules import live_buffer_table
+from hyperhooks._torch.operators import COLLECTIVE_NAMESPACES
+from hyperhooks._torch.tracing import never_compiled
 from hyperhooks.events import Detail, Hook, Mode, Root
-from hyperhooks.runtime.patching import never_compiled
-from hyperhooks.runtime.probes.operators import COLLECTIVE_NAMESPACES, PassiveMode, watching_replay
+from hyperhooks.runtime.probes.operators import watching_replay
 
 if TYPE_CHECKING:
     from hyperhooks.runtime.core import Runtime
@@ -35,35 +38,45 @@ class _NoCollectives(PassiveMode):
         return func(*args, **(kwargs or {}))
 
 
-@contextlib.contextmanager
-def replaying(runtime: Runtime, listener: Hook | None) -> Iterator[None]:
-    roots = runtime.run.roots
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(_random_state_kept(roots))
-        stack.enter_context(_attributes_kept(roots))
-        stack.enter_context(_buffers_kept(roots))
-        stack.enter_context(_gradients_set_aside(roots))
-        if any(root.compiled for root in roots):
-            # One call under a mode would un-compile a model for good.
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        if torch._C._is_any_autocast_enabled():
-            # The real pass must not pick up a cast whose graph the replay has used.
+class Rerunner:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    @contextlib.contextmanager
+    def replay(self, listener: Hook | None) -> Iterator[None]:
+        roots = self._runtime.run.roots
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_random_state_kept(roots))
+            stack.enter_context(_attributes_kept(roots))
+            stack.enter_context(_buffers_kept(roots))
+            stack.enter_context(_gradients_set_aside(roots))
+            if any(root.compiled for root in roots):
+                # One call under a mode would un-compile a model for good.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(self.aside(listener))
+            stack.enter_context(with_function_modes())
+            yield
+
+    @contextlib.contextmanager
+    def aside(self, listener: Hook | None) -> Iterator[None]:
+        runtime = self._runtime
+        with contextlib.ExitStack() as stack:
+            # The real pass must not pick up a cast whose graph was used here.
             stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
             torch.set_autocast_cache_enabled(False)
-        stack.enter_context(runtime.dispatcher.only(listener))
-        stack.enter_context(runtime.calls.set_aside())
-        stack.enter_context(torch.enable_grad())
-        stack.enter_context(torch._C._EnableTorchFunction())
-        if runtime.dispatcher.ask(runtime.run.step, Mode.REPLAY) & Detail.OPERATORS:
-            stack.enter_context(watching_replay(runtime))
-        if runtime.run.world_size > 1:
-            stack.enter_context(_NoCollectives().on())
-        outer = runtime.busy, runtime.replaying
-        runtime.busy, runtime.replaying = False, True
-        try:
-            yield
-        finally:
-            runtime.busy, runtime.replaying = outer
+            stack.enter_context(runtime.dispatcher.only(listener))
+            stack.enter_context(runtime.calls.set_aside())
+            stack.enter_context(torch.enable_grad())
+            if runtime.dispatcher.ask(runtime.run.step, Mode.REPLAY) & Detail.OPERATORS:
+                stack.enter_context(watching_replay(runtime))
+            if runtime.run.world_size > 1:
+                stack.enter_context(_NoCollectives().on())
+            outer = runtime.busy, runtime.replaying
+            runtime.busy, runtime.replaying = False, True
+            try:
+                yield
+            finally:
+                runtime.busy, runtime.replaying = outer[0] or runtime.stopped, outer[1]
 
 
 @contextlib.contextmanager
@@ -122,7 +135,7 @@ def _random_state_kept(roots: Sequence[Root]) -> Iterator[None]:
 @contextlib.contextmanager
 def _buffers_kept(roots: Sequence[Root]) -> Iterator[None]:
     """The replay works on copies. Writing old values back would spoil the version that a live graph saved."""
-    tables = [module._buffers for root in roots for _, module in root.named_modules() if module._buffers]
+    tables = [live_buffer_table(module) for root in roots for _, module in root.named_modules()]
     originals = [dict(table.items()) for table in tables]
     copies: dict[int, torch.Tensor] = {}
     try:

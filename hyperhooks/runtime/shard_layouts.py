@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hyperhooks._torch.autograd import result_shape
 from hyperhooks.collector.rows import Key
 from hyperhooks.tensors.unwrap import is_distributed, local, unobserved
 
@@ -33,7 +34,7 @@ def _spec_behind(tensor: Tensor) -> Any:
         spec = getattr(node, "dtensor_spec", None)
         if spec is not None:
             partial = any(placement.is_partial() for placement in spec.placements)
-            if node._input_metadata[0].shape == list(tensor.shape) and (node is waiting[0] or not partial):
+            if result_shape(node) == tensor.shape and (node is waiting[0] or not partial):
                 return spec
         elif type(node).__name__.rstrip("0123456789") in _ELEMENTWISE:
             waiting += [earlier for earlier, _ in node.next_functions]

@@ -9,12 +9,13 @@ from types import FrameType
 from typing import Any
 
 from hyperhooks.events.source import frames, is_library
+from hyperhooks.objects import attributes, items_of
 
 
 def variables(frame: FrameType) -> dict[str, Any]:
-    snapshot = frame.f_locals
-    found = dict(snapshot)
-    code = frame.f_code
+    snapshot, code = frame.f_locals, frame.f_code
+    # A class body, or code that `exec` runs, may have any mapping for its variables.
+    found = dict(snapshot if code.co_flags & inspect.CO_OPTIMIZED else list(items_of(snapshot)))
     # Before 3.13, reading f_locals leaves a copy on the frame, which would keep old batches alive.
     if sys.version_info < (3, 13) and code.co_flags & inspect.CO_OPTIMIZED and sys.gettrace() is None:
         # It is the very dict that `locals()` gives, so it stays where the function may be holding that.
@@ -37,9 +38,7 @@ def objects_in_scope() -> Iterator[Any]:
     for frame in frames():
         found = variables(frame)
         yield from found.values()
-        with_attributes = found.get("self")
-        if with_attributes is not None and type(with_attributes).__dictoffset__:
-            yield from list(vars(with_attributes).values())
+        yield from attributes(found.get("self")).values()
         if not is_library(frame.f_code.co_filename) and id(frame.f_globals) not in seen_globals:
             seen_globals.add(id(frame.f_globals))
-            yield from list(frame.f_globals.values())
+            yield from list(dict.values(frame.f_globals))

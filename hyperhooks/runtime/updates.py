@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from hyperhooks._torch.autograd import in_backward
+from hyperhooks._torch.training import takes_step_hooks
 from hyperhooks.events import (
     AfterUpdate,
     BeforeUpdate,
@@ -26,7 +28,6 @@ from hyperhooks.events.norms import Reading
 from hyperhooks.events.optimizers import held_by
 from hyperhooks.events.run import OptimizerFacts
 from hyperhooks.runtime.hand_updates import WeightWitness
-from hyperhooks.runtime.patching import in_backward
 from hyperhooks.tensors.measure import local
 from hyperhooks.tensors.norms import Norms
 
@@ -36,7 +37,7 @@ if TYPE_CHECKING:
 
 def inner_optimizer(optimizer: Optimizer) -> Optimizer:
     """The optimizer inside Accelerate's or Lightning's wrapper, which is the one that really steps."""
-    while not hasattr(optimizer, "_optimizer_step_pre_hooks") or "param_groups" not in vars(optimizer):
+    while not takes_step_hooks(optimizer) or "param_groups" not in vars(optimizer):
         inner = vars(optimizer).get("optimizer", vars(optimizer).get("_optimizer"))
         if not isinstance(inner, Optimizer):
             break
@@ -155,7 +156,7 @@ class Updates:
             with np.errstate(all="ignore"):
                 return values / scale if scaled else values, None if loss is None else loss / scale, scale
 
-        return GradientNorms(reached, read, norms.readable)
+        return GradientNorms(reached, read, norms.readable, norms.on_host)
 
     def end_backward(self) -> GradientNorms:
         # FSDP has only now put its sharded parameters back.
@@ -262,7 +263,7 @@ class Updates:
         self._used_gradients.add(id(optimizer))
         return norms
 
-    def before_update(self, optimizer: Optimizer) -> bool:
+    def before_update(self, optimizer: Optimizer, applies_gradients: bool) -> bool:
         """False if the optimizer is about to skip this update by itself, as fused ones do under a scaler."""
         norms = self._prepare(optimizer)
         found_inf = getattr(optimizer, "found_inf", None)
@@ -270,7 +271,8 @@ class Updates:
             self._skipped(optimizer, norms)
             return False
         stamp = self._runtime.steps.stamp()
-        self._runtime.emit(BeforeUpdate(*stamp, optimizer, self.parameters_of(optimizer), in_backward()))
+        parameters = self.parameters_of(optimizer)
+        self._runtime.emit(BeforeUpdate(*stamp, optimizer, parameters, in_backward(), applies_gradients))
         self._runtime.collector.release()
         return True
 

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hyperhooks._torch.modes import function_modes_apply, no_function_modes
+from hyperhooks._torch.tensors import jagged_values
 from hyperhooks.records import Layout, TensorInfo
 from hyperhooks.tensors import kernel, operators, shards
 from hyperhooks.tensors.formats import PACKED_FLOAT4
@@ -31,7 +33,6 @@ __all__ = ["describe", "local", "measure"]
 _CACHE_SIZE = 8192
 _CPU = torch.device("cpu")
 _run = kernel.load().measure
-_function_mode_is_on = torch._C._is_torch_function_mode_enabled
 _thread_count = torch.get_num_threads
 _distributed_infos: dict[tuple[Any, ...], TensorInfo] = {}
 
@@ -45,27 +46,23 @@ def measure(
     checksum and the sketch are zero.
     """
     # This runs a thousand times a step, so a plain CPU tensor takes no detour.
-    if type(tensor) in PLAIN_TYPES:
-        if _function_mode_is_on():
-            with torch._C.DisableTorchFunction():
-                return measure(tensor, per_sample, fingerprint)
-        if tensor.is_cpu and not tensor.is_neg():
-            try:
-                info, walk, width, span = _prepare(tensor.dtype, tensor.shape, tensor.stride())
-            except RuntimeError:  # nested or compressed sparse
-                pass
-            else:
-                if walk and has_memory(tensor, span, width):
-                    return info, _run(tensor.data_ptr(), walk, per_sample, fingerprint, _thread_count())
-                if walk and not span:  # such as the start of every key-value cache
-                    return info, EMPTY
+    if type(tensor) in PLAIN_TYPES and not function_modes_apply() and tensor.is_cpu and not tensor.is_neg():
+        try:
+            info, walk, width, span = _prepare(tensor.dtype, tensor.shape, tensor.stride())
+        except RuntimeError:  # nested or compressed sparse
+            pass
+        else:
+            if walk and has_memory(tensor, span, width):
+                return info, _run(tensor.data_ptr(), walk, per_sample, fingerprint, _thread_count())
+            if walk and not span:  # such as the start of every key-value cache
+                return info, EMPTY
     with unobserved():
         return _describe(tensor), _measure_any(tensor, per_sample, fingerprint)
 
 
 def describe(tensor: Tensor) -> TensorInfo:
     """Dtype, shape and layout. No value is read."""
-    with torch._C.DisableTorchFunction():
+    with no_function_modes():
         if type(tensor) in PLAIN_TYPES:
             return _describe_local(tensor)
     with unobserved():
@@ -107,7 +104,7 @@ def _known(sizes: Sequence[int]) -> tuple[int, ...]:
 def _describe_local(tensor: Tensor) -> TensorInfo:
     dtype, device, layout = tensor.dtype, tensor.device, tensor.layout
     if layout == torch.jagged:
-        return _info(dtype, _known(tensor._values.shape), None, device, layout)  # type: ignore[attr-defined]
+        return _info(dtype, _known(jagged_values(tensor).shape), None, device, layout)
     if tensor.is_nested:
         return _info(dtype, (tensor.numel(),), None, device, "nested")
     strides = _known(tensor.stride()) if layout == torch.strided else None

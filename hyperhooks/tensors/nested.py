@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
+from hyperhooks.objects import class_attribute, is_plain_list, items_of
+
 MAX_TENSORS = 256
 MAX_DEPTH = 8
 MAX_ITEMS = 4096
@@ -22,7 +24,7 @@ def flatten(value: Any, limit: int = MAX_TENSORS) -> list[tuple[str, Tensor]]:
     if type(value) is Tensor and limit > 0:
         return [("", value)]
     found: list[tuple[str, Tensor]] = []
-    if isinstance(value, Tensor):
+    if issubclass(type(value), Tensor):
         found.append(("", value))
     else:
         _collect(value, "", found, limit, (), MAX_ITEMS)
@@ -44,7 +46,7 @@ def _collect(
         budget -= 1
         if type(item) in _LEAVES:
             continue
-        if isinstance(item, Tensor):
+        if issubclass(type(item), Tensor):
             found.append((f"{prefix}{key}", item))
         elif len(parents) < MAX_DEPTH - 1 and item is not value and id(item) not in parents:
             budget = _collect(item, f"{prefix}{key}.", found, limit, (*parents, id(value)), budget)
@@ -52,15 +54,13 @@ def _collect(
 
 
 def _items(value: Any) -> Iterable[tuple[Any, Any]]:
-    if type(value) is tuple:
-        return enumerate(value)
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return zip(value._fields, value, strict=False)
-    if isinstance(value, tuple | list):
-        # A list of token ids or texts must not use up the budget before the tensors beside it.
-        is_plain_data = len(value) > 16 and type(value[0]) is type(value[-1]) in (int, float, str)
-        return () if is_plain_data else enumerate(value)
-    if isinstance(value, Mapping):
-        return value.items()
-    names = getattr(type(value), "__dataclass_fields__", ())
+    kind = type(value)
+    # A list of token ids or texts must not use up the budget before the tensors beside it.
+    if kind is tuple or kind is list:
+        return () if kind is list and is_plain_list(value) else enumerate(value)
+    if issubclass(kind, tuple) and (names := class_attribute(value, "_fields")):
+        return zip(names, tuple.__iter__(value), strict=False)
+    if issubclass(kind, (tuple, list, Mapping)):
+        return items_of(value)
+    names = class_attribute(value, "__dataclass_fields__") or ()
     return ((name, getattr(value, name, None)) for name in names)

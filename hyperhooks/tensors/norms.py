@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hyperhooks._torch.tensors import foreach_norm
 from hyperhooks.tensors import kernel
 from hyperhooks.tensors.operators import as_numbers, widest_float
 from hyperhooks.tensors.transfer import HostCopy
@@ -49,6 +50,11 @@ class Norms:
                 else:
                     batch.start()
                     self._batches.append(batch)
+
+    @property
+    def on_host(self) -> bool:
+        """Whether `result` has no device to wait for."""
+        return not self._batches
 
     def result(self) -> tuple[np.ndarray, list[float]]:
         """The float64 norms and the scalars. The first call waits for each device once."""
@@ -129,10 +135,10 @@ class DeviceBatch:
         for dtype, group in self._tensors.items():
             tensors = list(group.values())
             real = widest_float(tensors[0].device)
-            results.append(torch.stack(torch._foreach_norm(tensors, 2, dtype=real)))
+            results.append(torch.stack(foreach_norm(tensors, 2, dtype=real)))
             self._sections.append(("norms", list(group)))
             if real == torch.float32 or dtype == torch.float64:  # squares may leave the range
-                results.append(torch.stack(torch._foreach_norm(tensors, math.inf)).to(real))
+                results.append(torch.stack(foreach_norm(tensors, math.inf)).to(real))
                 self._sections.append(("peaks", list(group)))
         for group in self._scalars.values():
             stacked = torch.stack(list(group.values()))

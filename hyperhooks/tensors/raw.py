@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from hyperhooks._torch.modes import no_function_modes
 from hyperhooks.tensors.unwrap import dtype_name, local, readable, unobserved
 
 if TYPE_CHECKING:
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 def size_in_bytes(tensor: Tensor) -> int:
     """Of the local values, were they dense."""
-    with torch._C.DisableTorchFunction():
+    with no_function_modes():
         values = local(tensor, wait=False)
         return values.numel() * values.element_size()
 

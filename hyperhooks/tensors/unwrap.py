@@ -10,6 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hyperhooks._torch import tensors as insides
+from hyperhooks._torch.modes import no_autocast, no_dispatch, no_function_modes, no_transforms
+from hyperhooks._torch.tracing import is_transform_tensor
 from hyperhooks.tensors.formats import FORMATS, PACKED_FLOAT4, Format
 from hyperhooks.tensors.geometry import reach
 
@@ -24,13 +27,7 @@ def unobserved() -> Iterator[None]:
 
     Selective checkpointing would otherwise save our results and hand them to the model.
     """
-    with (
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableTorchDispatch(),
-        torch._C._DisableFuncTorch(),
-        torch._C._DisableAutocast(),
-        torch.no_grad(),
-    ):
+    with no_function_modes(), no_dispatch(), no_transforms(), no_autocast(), torch.no_grad():
         yield
 
 
@@ -45,13 +42,9 @@ def format_of(dtype: torch.dtype) -> Format:
     return TORCH_FORMATS.get(dtype) or FORMATS[f"uint{8 * dtype.itemsize}"]
 
 
-def _is_a(tensor: Tensor, module: str, name: str) -> bool:
-    """`isinstance`, without the second that importing torch.distributed.tensor takes."""
-    return isinstance(tensor, getattr(sys.modules.get(module), name, ()))
-
-
 def is_distributed(tensor: Tensor) -> bool:
-    return _is_a(tensor, "torch.distributed.tensor", "DTensor")
+    """Without the second that importing torch.distributed.tensor takes."""
+    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
 def _is_wrapper(tensor: Tensor) -> bool:
@@ -65,13 +58,12 @@ def local(tensor: Tensor, wait: bool = True) -> Tensor:
     """
     while type(tensor) not in PLAIN_TYPES:
         if is_distributed(tensor):
-            tensor = tensor._local_tensor  # type: ignore[attr-defined]
-        elif _is_a(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
+            tensor = insides.shard_of(tensor)
+        elif insides.is_collective_result(tensor):
             tensor = tensor.elem  # type: ignore[attr-defined]
             if wait and type(tensor) in PLAIN_TYPES:
-                # Not `trigger_wait`: the model would then skip an operator that a recompute expects.
                 with unobserved():
-                    torch.ops._c10d_functional.wait_tensor(tensor)
+                    insides.wait_for_collective(tensor)
         elif (inner := _sole_content(tensor)) is not None:
             tensor = inner
         else:
@@ -84,9 +76,18 @@ def _sole_content(tensor: Tensor) -> Tensor | None:
     if not (_is_wrapper(tensor) and hasattr(tensor, "__tensor_flatten__")) or tensor.is_nested:
         return None
     inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-    with torch._C.DisableTorchFunction():
+    with no_function_modes():
         alike = len(inner) == 1 and inner[0].shape == tensor.shape and inner[0].dtype == tensor.dtype
     return inner[0] if alike else None
+
+
+def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
+    """Views share it, so a value that is known by its storage needs no following through them."""
+    try:
+        values = local(tensor, wait=False)
+        return (insides.sparse_values(values) if values.is_sparse else values).untyped_storage()
+    except RuntimeError:  # compressed sparse, or inside a function transform
+        return None
 
 
 def readable(tensor: Tensor) -> Tensor | None:
@@ -96,7 +97,7 @@ def readable(tensor: Tensor) -> Tensor | None:
     """
     if tensor.layout == torch.jagged:
         return _jagged_values(tensor)
-    if tensor.is_meta or _is_wrapper(tensor) or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+    if tensor.is_meta or _is_wrapper(tensor) or is_transform_tensor(tensor):
         return None
     if is_being_captured(tensor.device):
         return None
@@ -110,7 +111,7 @@ def readable(tensor: Tensor) -> Tensor | None:
         return tensor.to_dense()
     if tensor.is_quantized:
         return tensor.dequantize()
-    if tensor._is_zerotensor():
+    if insides.is_zero_tensor(tensor):
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     needs_memory = tensor.numel() > 0 and tensor.device.type not in ("xla", "lazy")
     if needs_memory and not has_memory(tensor, reach(tensor.shape, tensor.stride()), tensor.element_size()):
@@ -138,7 +139,7 @@ def has_memory(tensor: Tensor, span: int, width: int) -> bool:
 
 def _jagged_values(tensor: Any) -> Tensor | None:
     # With lengths there are holes between the rows, and finding them would take a sync.
-    return readable(tensor._values) if tensor._lengths is None else None
+    return readable(insides.jagged_values(tensor)) if insides.jagged_lengths(tensor) is None else None
 
 
 def _coalesced(tensor: Tensor) -> Tensor:

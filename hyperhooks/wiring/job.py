@@ -9,8 +9,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from torch.compiler import is_compiling
-
+from hyperhooks._torch.tracing import is_compiling, transparent
 from hyperhooks.collector import Held
 from hyperhooks.events import Root
 from hyperhooks.events.ranks import Spread
@@ -20,7 +19,6 @@ from hyperhooks.hooks.ranks.epochs import EpochHook
 from hyperhooks.hooks.ranks.replicas import ReplicaHook
 from hyperhooks.runtime.dispatch import describe_failure
 from hyperhooks.runtime.parallelism import Survey
-from hyperhooks.runtime.patching import transparent
 from hyperhooks.runtime.peers import StorePeers
 from hyperhooks.runtime.probes import sharding
 from hyperhooks.runtime.shard_layouts import ShardLayouts
@@ -103,8 +101,7 @@ class Job:
         for install, needed in probes.items():
             if needed and self._births is not None and install not in self._installed:
                 self._installed.add(install)
-                with contextlib.suppress(AttributeError, KeyError):  # another torch: blocks go unnamed
-                    install(self._runtime)
+                install(self._runtime)
 
     def _note(self) -> None:
         note = {
@@ -170,5 +167,6 @@ class Job:
 def _subject(finding: Finding) -> str:
     """Equal for findings of one cause, whichever rank has them."""
     facts = finding.facts
-    cause = (finding.code, finding.owner_fqn, facts.get("root"), facts.get("recurs") and finding.step)
+    event = (facts.get("recurs") and finding.step, facts.get("provisional"), facts.get("survived"))
+    cause = (finding.code, finding.owner_fqn, facts.get("root"), *event)
     return hashlib.sha256(repr(cause).encode()).hexdigest()[:16]

@@ -27,11 +27,12 @@ def save(name: str, tensor: Any) -> None:
 def _record(session: Session, name: str, value: Any) -> None:
     import torch
 
+    from hyperhooks._torch.autograd import in_backward
+    from hyperhooks._torch.tracing import is_being_traced
     from hyperhooks.events import Mode
     from hyperhooks.events.operators import Save
     from hyperhooks.hooks.dumps.saved import SaveHook
     from hyperhooks.hooks.dumps.values import Values
-    from hyperhooks.runtime.patching import in_backward, is_being_traced
     from hyperhooks.wiring.place import rank_and_world_size
 
     runtime, settings = session.runtime, session.settings

@@ -104,6 +104,7 @@ class Session:
         self.closed = True
         _current = None
         atexit.unregister(self._close_at_exit)
+        self.run.exiting |= status != "finished"
         collector = self.collector
         try:
             if not self.from_variable:
@@ -128,6 +129,7 @@ class Session:
             collector.warn_once("record", f"the record could not be closed ({describe_failure(error)})")
 
     def _close_at_exit(self) -> None:
+        self.run.exiting = True
         try:
             self.close(status_after(ending_error()))
         except TrainingFault:

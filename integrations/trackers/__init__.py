@@ -10,6 +10,8 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+from hyperhooks.objects import attributes
+
 
 def loggers(trainer: Any) -> list[Any]:
     """Lightning's loggers, Accelerate's trackers, or the callbacks of the transformers Trainer."""
@@ -20,7 +22,7 @@ def loggers(trainer: Any) -> list[Any]:
 
 def held_by(trainer: Any) -> list[Any]:
     """What those hold. Their properties are left alone, since some start a run when they are read."""
-    return [value for logger in loggers(trainer) for value in getattr(logger, "__dict__", {}).values()]
+    return [value for logger in loggers(trainer) for value in attributes(logger).values()]
 
 
 def first_instance(candidates: Iterable[Any], module: str, name: str) -> Any:

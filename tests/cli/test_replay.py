@@ -70,12 +70,37 @@ def test_nothing_to_replay(tmp_path, capsys):
     assert status == 2 and "no failing operator" in result["error"]
     status, result = replayed(capsys, failed_run(tmp_path, torch.log), "--step", 7)
     assert status == 2 and "step 0 of rank 0" in result["error"]
-    status, result = replayed(capsys, failed_run(tmp_path, torch.log, config={"overflow_mb": 1e-6}))
-    assert (status, result["verdict"]) == (0, "not-run") and "overflow_mb" in result["explanation"]
+
+
+def test_an_operator_over_the_cap_is_not_run(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("hyperhooks.hooks.nan.tracer.MOST_INPUT_BYTES", 1)
+    status, result = replayed(capsys, failed_run(tmp_path, torch.log))
+    assert (status, result["verdict"]) == (0, "not-run") and "256 MB" in result["explanation"]
+
+
+def test_saved_values_give_the_verdict_that_was_noted(tmp_path, capsys):
+    noted = replayed(capsys, failed_run(tmp_path, torch.log))[1]
+    saved = replayed(capsys, failed_run(tmp_path, torch.log, config={"overflow_nums": 1}))[1]
+    assert (noted["saved"], "input.self" in saved["saved"]) == ([], True)
+    assert noted["verdict"] == saved["verdict"] == "mathematics"
+    assert noted["inputs"]["self"]["min"] == saved["inputs"]["self"]["min"] < 0
+
+
+def test_bad_data_needs_no_operator(tmp_path, capsys):
+    path = failed_run(tmp_path, torch.square, x=torch.full((3, 4), torch.nan))
+    assert replayed(capsys, path)[1]["verdict"] == "inputs"
+
+
+@pytest.mark.parametrize("note", ["3", '[{"step": 0}]', '[{"step": 0, "event": {}, "trial": {"inputs": 1}}]'])
+def test_a_damaged_note_is_bad_input(tmp_path, capsys, note):
+    path = failed_run(tmp_path, torch.log)
+    next(path.glob("*/notes/nan.json")).write_text(note)
+    status, result = replayed(capsys, path)
+    assert status == 2 and "damaged" in result["error"]
 
 
 def tampered(folder, call):
-    path = failed_run(folder, torch.log)
+    path = failed_run(folder, torch.log, config={"overflow_nums": 1})
     metadata = {"event": "{}", "call": call if isinstance(call, str) else json.dumps(call)}
     parts = encode({"x": RawTensor("float32", (1,), bytes(4))}, metadata)
     next(path.glob("*/artifacts/nan-0.safetensors")).write_bytes(b"".join(parts))

@@ -202,7 +202,7 @@ def test_it_stops_after_ten_steps_or_measures_those_asked_for(tmp_path):
 
 
 def test_an_older_torch_reads_the_same_bytes_and_never_unpacks_a_checkpoint(tmp_path, monkeypatch):
-    monkeypatch.setattr("hyperhooks.hooks.profile.graph.READS_WITHOUT_UNPACKING", False)
+    monkeypatch.setattr("hyperhooks._torch.autograd.READS_WITHOUT_UNPACKING", False)
     assert measure(Model(), tmp_path / "a")["layers"]["memory_activation"] == pytest.approx(
         2 * HIDDEN, rel=1e-5
     )

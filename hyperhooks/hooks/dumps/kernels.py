@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from hyperhooks._torch.training import is_profiling
 from hyperhooks.collector.context import Context
 from hyperhooks.config import Settings
 from hyperhooks.events import Event, RootCall
@@ -32,7 +33,7 @@ class KernelHook(OperatorDumpHook):
         super().on_root_call(event, context)
         if not self._active or self._profiler is not None:
             return
-        if torch.autograd.profiler._is_profiler_enabled or torch.autograd._profiler_enabled():
+        if is_profiling():
             context.skip("the script's own profiler is running, and there can be only one")
         else:
             self._profiler = torch.profiler.profile(acc_events=True)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from hyperhooks.collector.context import Context
 from hyperhooks.findings import Code, Severity
+from hyperhooks.store import paths
 from hyperhooks.store.artifacts import RawTensor
 from hyperhooks.tensors.raw import size_in_bytes, to_bytes
 
@@ -22,6 +23,13 @@ def raw_tensor(tensor: Tensor) -> RawTensor | None:
     """A copy of the local values that `context.save` takes; None if there are none."""
     fields = to_bytes(tensor)
     return None if fields is None else RawTensor(*fields)
+
+
+def saved_sentence(what: str, artifact: str, context: Context) -> str:
+    """Every finding that saves values says so, since people attach run directories to bug reports."""
+    file = paths.file_name(artifact, paths.ARTIFACT_SUFFIX)
+    place = f"{paths.rank_folder(context.run.rank)}/{paths.ARTIFACTS}/{file}"
+    return f"Saved: the values of {what}, in {place} of the run directory."
 
 
 class Values:

@@ -1,6 +1,8 @@
 """Names where a NaN or infinity was born.
 
-Every step leaves a `tape`: its calls of models, and its loss code. When a step goes bad, `rerun` plays
-the tape under the `tracer`, which follows bad values back to their birth. `HYPERHOOKS=nan` traces the
-real step instead. `causes` says why it happened, `wording` writes the finding, `evidence` saves it.
+`hook` tells which steps are bad, and what becomes of each. Every step leaves a `tape` of `entries`: its
+loss code and, during a `follow_up`, the torch calls inside the model. `search` goes through the ways to an
+origin: `playback` of the tape in a `sandbox`, the autograd `graph`, and for a lost model a `rerun`. In a
+playback or rerun the `tracer` follows bad values back to their birth; `HYPERHOOKS=nan` traces the real step.
+`causes` says why it happened, `wording` writes the finding, and `evidence` keeps what `replay` needs.
 """

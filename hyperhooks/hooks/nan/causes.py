@@ -1,22 +1,24 @@
-"""Why a value went bad."""
+"""Why a value went bad, and what became of it."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, auto
 
-import torch
 from torch import Tensor
 
-from hyperhooks.analysis.operator_call import NotRunnable
-from hyperhooks.events import Param, RunState
-from hyperhooks.hooks.nan.tape import Segment
-from hyperhooks.hooks.nan.tracer import Birth, Taint, count_bad, storage_of
+from hyperhooks._torch.modules import own_tensors
+from hyperhooks.analysis.replay import Trial, try_operator
+from hyperhooks.events import RunState
+from hyperhooks.hooks.nan.entries import Segment
+from hyperhooks.hooks.nan.graph import Sighting
+from hyperhooks.hooks.nan.tape import address_of
+from hyperhooks.hooks.nan.tracer import Birth, Taint, count_bad
+from hyperhooks.hooks.nonfinite import bad_among
 from hyperhooks.records import Stats
 from hyperhooks.tensors import tensor_stats
-from hyperhooks.tensors.norms import Norms
+from hyperhooks.tensors.unwrap import unobserved
 
 _POLES = "div reciprocal rsqrt log log2 log10 log1p logit atanh xlogy lgamma digamma erfinv addcdiv"
 
@@ -34,6 +36,29 @@ class Cause(str, Enum):
     UNKNOWN = "unknown"
 
 
+class Fate(Enum):
+    LOST = auto()
+    """The update writes NaN into the weights."""
+    STOPPED = auto()
+    """The run has ended before the update."""
+    OPEN = auto()
+    """The update is code of the user's or a library's, which may or may not skip bad gradients."""
+    SKIPPED = auto()
+    """By a GradScaler."""
+    DROPPED = auto()
+    """The loop has cleaned the gradients, or thrown the batch away."""
+    TRAINED_ON = auto()
+    """The loss is bad, but its gradients are finite."""
+
+    @property
+    def is_survived(self) -> bool:
+        return self in (Fate.SKIPPED, Fate.DROPPED, Fate.TRAINED_ON)
+
+
+class NoOrigin(Exception):
+    """Says why a step was not played again."""
+
+
 @dataclass(frozen=True)
 class Origin:
     cause: Cause
@@ -42,40 +67,43 @@ class Origin:
     """The name of the input, weight or buffer that was bad; for a mask, of the one that holds it."""
     stats: Stats | None = None
     detail: str = ""
+    trial: Trial | None = None
+    sighting: Sighting | None = None
+    source: str | None = None
+    """The line that called the model, where the graph proves that its input or weight was bad."""
+    is_exact: bool = False
+    """Running the model again would add nothing."""
+    is_guess: bool = False
+    """Not even the cause is sure."""
 
 
 def origin_of(taint: Taint, run: RunState) -> Origin:
-    birth = taint.birth
+    with unobserved():
+        trial = try_operator(taint.birth.call)
+    cause, name, stats = _cause_of(taint, trial, run)
+    return Origin(cause, taint, name, stats, trial=trial, is_exact=True)
+
+
+def _cause_of(taint: Taint, trial: Trial, run: RunState) -> tuple[Cause, str, Stats | None]:
+    birth, kept = taint.birth, taint.kept
     if taint.mask is not None:
-        return Origin(Cause.MASK, taint, origin_of(taint.mask, run).tensor)
+        return Cause.MASK, _cause_of(taint.mask, Trial(), run)[1], None
     if taint.address is None:
-        return Origin(Cause.CONSTANT if birth.numbers else _of_arithmetic(birth), taint)
-    for name, tensor in _weights_and_buffers(run):
-        if (storage := storage_of(tensor)) is not None and storage._cdata == taint.address:
-            stats = tensor_stats(tensor)
-            if stats.nan or stats.inf:  # weights may share one storage
-                return Origin(Cause.WEIGHT, taint, name, stats)
-    kept, seen = taint.kept, birth.inputs.get(taint.argument)
+        return Cause.CONSTANT if birth.numbers else _of_arithmetic(birth, trial), "", None
+    if found := _bad_weight_at(taint.address if kept is None else kept.address, run):
+        return Cause.WEIGHT, *found
+    seen = birth.inputs.get(taint.argument)
     one_number = seen is not None and seen.numel == 1
-    if kept is not None and not kept.computed and not (one_number and kept.module is None):
-        return Origin(Cause.DATA, taint, kept.name, tensor_stats(kept.value))
-    is_constant = one_number and not (kept is not None and kept.computed)
-    return Origin(Cause.CONSTANT if is_constant else Cause.UNTRACED, taint)
+    if kept is not None and kept.path and not kept.computed and not (one_number and kept.module is None):
+        return Cause.DATA, kept.name, tensor_stats(kept.value)
+    return Cause.CONSTANT if one_number and not taint.crossed_gap else Cause.UNTRACED, "", None
 
 
-def _of_arithmetic(birth: Birth) -> Cause:
+def _of_arithmetic(birth: Birth, trial: Trial) -> Cause:
     """Finite inputs gave a non-finite result."""
-    nan = bool(birth.output.nan)
-    if birth.call is not None:
-        try:
-            with torch._C._DisableTorchDispatch():
-                counts = [count_bad(result) for result in birth.call.in_float64().run()]
-        except NotRunnable:
-            pass
-        else:
-            if not any(map(any, counts)):
-                return Cause.OVERFLOW
-            nan = any(count for count, _ in counts)
+    if trial.float64 and not any(stats.nan or stats.inf for stats in trial.float64):
+        return Cause.OVERFLOW
+    nan = any(stats.nan for stats in trial.float64 or [birth.output])
     operator = birth.place.operator.rstrip("_")
     power_of_zero = operator == "pow" and any(stats.zeros for stats in birth.inputs.values())
     return Cause.DOMAIN if nan or power_of_zero or operator in _POLES.split() else Cause.OVERFLOW
@@ -84,25 +112,42 @@ def _of_arithmetic(birth: Birth) -> Cause:
 def _weights_and_buffers(run: RunState) -> Iterator[tuple[str, Tensor]]:
     for root in run.roots:
         for name, module in root.named_modules():
-            for key, tensor in (*module._parameters.items(), *module._buffers.items()):
-                if tensor is not None:
-                    yield f"{name}.{key}".lstrip("."), tensor
+            for key, tensor in own_tensors(module).items():
+                yield f"{name}.{key}".lstrip("."), tensor
 
 
-def bad_among(parameters: Sequence[Param], gradients: bool = False) -> list[Param]:
-    pairs = [(param, param.gradient if gradients else param.tensor) for param in parameters]
-    present = [(param, tensor) for param, tensor in pairs if tensor is not None]
-    norms = Norms([tensor for _, tensor in present]).result()[0]
-    return [param for (param, _), norm in zip(present, norms, strict=True) if not math.isfinite(norm)]
+def _bad_weight_at(address: int, run: RunState) -> tuple[str, Stats] | None:
+    # Weights may share one storage.
+    there = (
+        (name, tensor)
+        for name, tensor in _weights_and_buffers(run)
+        if address and address_of(tensor) == address
+    )
+    return next(((name, tensor_stats(tensor)) for name, tensor in there if any(count_bad(tensor))), None)
 
 
-def origin_at_sight(segment: Segment | None, run: RunState, why_no_more: str) -> Origin:
-    """What shows with no trace: NaN in an input or a weight. An infinity there may be a mask."""
-    for kept in segment.kept if segment is not None else ():
-        if kept.module is not None and not kept.computed and count_bad(kept.value)[0]:
-            return Origin(Cause.DATA, None, kept.name, tensor_stats(kept.value))
+def origin_at_sight(
+    segment: Segment | None, sighting: Sighting | None, run: RunState, why_no_more: str
+) -> Origin:
+    """What shows with no trace: a bad input or weight, or the graph's suspects."""
+    inputs = [
+        kept for kept in (segment.kept if segment else ()) if kept.module is not None and not kept.computed
+    ]
+    if segment is not None and sighting is not None and sighting.address:
+        line = next((entry.site.lines.nearest for entry in segment.entries if entry.model), None)
+        proof = {"sighting": sighting, "source": line, "is_exact": True}
+        if found := _bad_weight_at(sighting.address, run):
+            return Origin(Cause.WEIGHT, None, *found, **proof)  # type: ignore[arg-type]
+        for kept in inputs:
+            if kept.address == sighting.address and any(count_bad(kept.value)):
+                return Origin(Cause.DATA, None, kept.name, tensor_stats(kept.value), **proof)  # type: ignore[arg-type]
+    # An infinity may be a mask, and NaN may mark missing values that the model fills in.
+    for kept in inputs:
+        if count_bad(kept.value)[0]:
+            is_guess = sighting is None or not sighting.from_outside
+            return Origin(Cause.DATA, None, kept.name, tensor_stats(kept.value), is_guess=is_guess)
     for param in bad_among([param for root in run.roots for param in root.parameters]):
         stats = tensor_stats(param.tensor)
         if stats.nan or param.trainable:
             return Origin(Cause.WEIGHT, None, param.name, stats)
-    return Origin(Cause.UNKNOWN, detail=why_no_more)
+    return Origin(Cause.UNKNOWN, detail=why_no_more, sighting=sighting, is_guess=True)

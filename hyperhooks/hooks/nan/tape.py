@@ -1,162 +1,51 @@
-"""What a step has to leave behind so that it can be run again. This runs on every step."""
+"""What a step has to leave behind so that it can be played again. This runs on every step."""
 
 from __future__ import annotations
 
-import copy
 import ctypes
-import inspect
-import math
 import random
+import re
 import weakref
-from collections import UserDict
-from collections.abc import Callable, MutableMapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from hyperhooks.events import GradientNorms, RootCall
+from hyperhooks._torch.modes import has_any_autocast
+from hyperhooks._torch.operators import VALUELESS, is_torch_builtin
+from hyperhooks._torch.tensors import version_of
+from hyperhooks.events import GradientNorms, Root, RootCall
 from hyperhooks.events.model import unwrap
-from hyperhooks.events.operators import Lines, LossCodeCall, calling_lines
-from hyperhooks.tensors import tensor_stats
-from hyperhooks.tensors.nested import MAX_DEPTH, MAX_TENSORS, flatten
+from hyperhooks.events.operators import LOSS_CODE, Site, TorchCall, calling_lines
+from hyperhooks.hooks.nan.entries import PLAIN, Entry, Kept, Link, Segment, rebuild
+from hyperhooks.tensors.nested import flatten
 from hyperhooks.tensors.raw import size_in_bytes
+from hyperhooks.tensors.unwrap import storage_of
 
 _COPIED_BYTES = 2**20
 """A tensor up to this size is copied, since the loop may reuse its buffer. A larger one is only held."""
 _MOST_BYTES = 256 * 2**20
 """Of one micro-batch, not counting what the script holds anyway."""
 _MOST_EARLIER_BYTES = 64 * 2**20
-_MOST_ENTRIES = 1024
+_MOST_MODEL_CALLS = 1024
+_MOST_ENTRIES = 100_000
 _MOST_SEGMENTS = 256
 _KEPT_WITH_NO_RESULT = ("__setitem__", "register_hook")
+_GIVES_MEMORY_AWAY = ("data_ptr", "numpy", "untyped_storage", "__array__", "__dlpack__")
+_MAY_DRAW = re.compile(
+    "rand|dropout|bernoulli|normal|uniform|gumbel|exponential|attention|rrelu|lstm|gru|rnn"
+)
 _TWISTER_WORDS = 624
 _CPU = torch.device("cpu")
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
-PLAIN = frozenset({type(None), bool, int, float, str, slice, torch.Size, torch.dtype, torch.device})
 
 
-class Link(NamedTuple):
-    """Stands for a tensor that an earlier entry made."""
-
-    segment: int
-    entry: int
-    slot: str
-
-
-@dataclass(eq=False, slots=True)
-class Kept:
-    """A tensor that came from outside the tape, such as a field of the batch."""
-
-    value: Tensor
-    version: int | None
-    """Of a tensor that is only held, and so may be changed later."""
-    path: str
-    module: weakref.ref[Module] | None
-    """What it was passed to; None for the loss code."""
-    requires_grad: bool
-    computed: bool
-    """It has a history that this micro-batch's tape lacks."""
-    link: Link | None
-
-    @property
-    def name(self) -> str:
-        head, dot, rest = self.path.partition(".")
-        module = None if self.module is None else self.module()
-        if module is None or not head.isdigit():
-            return self.path
-        try:
-            parameter = list(inspect.signature(module.forward).parameters.values())[int(head)]
-        except (TypeError, ValueError, IndexError):
-            return f"args.{self.path}"
-        named = parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
-        return parameter.name + dot + rest if named else f"args.{self.path}"
-
-
-class Entry(NamedTuple):
-    module: weakref.ref[Module] | None
-    function: Callable[..., Any] | None
-    args: Any
-    kwargs: Any
-    grad_enabled: bool
-    autocast: tuple[tuple[str, torch.dtype], ...]
-    random_states: dict[torch.device, Tensor]
-    lines: Lines
-
-
-@dataclass(eq=False)
-class Segment:
-    """One micro-batch."""
-
-    number: int
-    micro: int = 0
-    entries: list[Entry] = field(default_factory=list)
-    kept: list[Kept] = field(default_factory=list)
-    known: dict[int, tuple[weakref.ref[Tensor], Link | Kept]] = field(default_factory=dict)
-    size: int = 0
-    communicates: bool = False
-    host_random_states: Any = None
-    seeds: list[Link | Kept | None] = field(default_factory=list)
-    """What backward started from."""
-    norms: GradientNorms | None = None
-    abandoned_loss: float | None = None
-    """A bad loss that the script stopped at, with no backward."""
-
-    def find(self, tensor: Tensor) -> Link | Kept | None:
-        found = self.known.get(id(tensor))
-        return found[1] if found is not None and found[0]() is tensor else None
-
-    @property
-    def too_large(self) -> bool:
-        if self.size <= _MOST_BYTES:
-            return False
-        shared = (item for tensor, item in self.known.values() if tensor() is not None)
-        held = [item.value for item in shared if isinstance(item, Kept) and item.version is not None]
-        return self.size - sum(map(size_in_bytes, held)) > _MOST_BYTES
-
-    @property
-    def loss(self) -> float | None:
-        """The sum of the step's losses up to here."""
-        return self.abandoned_loss if self.norms is None else self.norms.loss
-
-    @property
-    def bad_loss(self) -> bool:
-        return not math.isfinite(self.loss or 0.0)
-
-    @property
-    def bad(self) -> bool:
-        return self.norms is not None and self.norms.readable and (self.bad_loss or not self.norms.finite)
-
-
-def rebuild(value: Any, change: Callable[[Any, str], Any], path: str = "", depth: int = 0) -> Any:
-    """A copy of nested arguments, with `change` applied to all that is neither plain nor a container."""
-    kind = type(value)
-    if kind in PLAIN:
-        return value
-    if isinstance(value, (Tensor, Link, Kept)) or depth > MAX_DEPTH:
-        return change(value, path)
-    prefix, depth = f"{path}." if path else "", depth + 1
-    if kind is tuple or kind is list or (isinstance(value, tuple) and hasattr(value, "_make")):
-        if len(value) > MAX_TENSORS:
-            return value
-        items = [rebuild(item, change, f"{prefix}{index}", depth) for index, item in enumerate(value)]
-        return value._make(items) if kind not in (tuple, list) else kind(items)
-    if kind is dict:
-        return {key: rebuild(item, change, f"{prefix}{key}", depth) for key, item in value.items()}
-    if isinstance(value, (dict, UserDict)) or hasattr(kind, "__dataclass_fields__"):
-        other = copy.copy(value)
-        members = other if isinstance(other, MutableMapping) else getattr(other, "__dict__", {})
-        for key, item in list(members.items()):
-            members[key] = rebuild(item, change, f"{prefix}{key}", depth)
-        return other
-    return change(value, path)
-
-
-def _autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
-    if not torch._C._is_any_autocast_enabled():
+def autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
+    if not has_any_autocast():
         return ()
     enabled = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
     return tuple((device, torch.get_autocast_dtype(device)) for device in enabled)
@@ -173,13 +62,41 @@ def _numpy_state() -> Any:
     return "MT19937", words[:_TWISTER_WORDS], int(words[_TWISTER_WORDS])
 
 
-def _random_states(event: RootCall) -> dict[torch.device, Tensor]:
+def _random_states(root: Root) -> dict[torch.device, Tensor]:
     states = {_CPU: torch.get_rng_state()}
-    parameters = event.call.root.parameters
-    tensor = parameters[0].tensor if parameters else None
+    tensor = root.parameters[0].tensor if root.parameters else None
     if tensor is not None and not (tensor.is_cpu or tensor.is_meta):
         states[tensor.device] = torch.get_device_module(tensor.device).get_rng_state(tensor.device)
     return states
+
+
+@lru_cache(maxsize=4096)
+def _traits(function: Any) -> tuple[str, bool, bool]:
+    """Its name, whether it can be played, and whether it may draw random numbers."""
+    name = getattr(function, "__name__", "")
+    playable = bool(name) and is_torch_builtin(function) and name not in _GIVES_MEMORY_AWAY
+    return name, playable, bool(_MAY_DRAW.search(name))
+
+
+def _version(tensor: Tensor) -> int | None:
+    return None if tensor.is_inference() else version_of(tensor)
+
+
+def is_unchanged(tensor: Tensor, version: int | None) -> bool:
+    return _version(tensor) == version
+
+
+def address_of(tensor: Tensor) -> int:
+    storage = storage_of(tensor) if type(tensor) in (Tensor, Parameter) else None
+    return 0 if storage is None else storage.data_ptr()
+
+
+def _is_too_large(segment: Segment) -> bool:
+    if segment.size <= _MOST_BYTES:
+        return False
+    shared = (item for tensor, item in segment.known.values() if tensor() is not None)
+    held = [item.value for item in shared if isinstance(item, Kept) and item.path and not item.copied]
+    return segment.size - sum(map(size_in_bytes, held)) > _MOST_BYTES
 
 
 class Tape:
@@ -187,83 +104,155 @@ class Tape:
         self.segments: list[Segment] = []
         """This step's finished micro-batches."""
         self.previous: Segment | None = None
-        """The last of the step before. With several optimizers, this step may train on what it made."""
+        """An earlier one whose results this step may still train on, as with several optimizers."""
         self.current = Segment(0)
         self._on_kept = on_kept
-        self._calling: weakref.ref[Module] | None = None
-        self._pending: Entry | None = None
+        self._root: Root | None = None
+        self._model_entry: Entry | None = None
+        self._function_entry: Entry | None = None
+        # These three are about the call whose arguments are being taken in.
+        self._model: weakref.ref[Module] | None = None
+        self._inside = self._has_foreign_argument = False
 
     def call_model(self, event: RootCall) -> None:
-        segment = self.current
-        if len(segment.entries) >= _MOST_ENTRIES or segment.too_large:
+        segment, root = self.current, event.call.root
+        if len(segment.calls) >= _MOST_MODEL_CALLS or _is_too_large(segment):
             segment = self.current = Segment(segment.number + 1)  # as in a validation with grad on
         if segment.host_random_states is None:
             segment.host_random_states = random.getstate(), _numpy_state()
-        self._calling = weakref.ref(unwrap(event.module))
-        self._begin(None, event.args, dict(event.kwargs), True, _random_states(event))
+        segment.calls.append(event.call)
+        self._root, self._model, self._inside = root, weakref.ref(unwrap(event.module)), False
+        site = Site(root, event.call.name, "", calling_lines())
+        self._model_entry = self._entry(None, event.args, event.kwargs, True, _random_states(root), site)
 
-    def call_function(self, event: LossCodeCall) -> None:
-        self._calling = self._pending = None
-        function = event.function
-        # It must not talk to other ranks again, nor draw from a generator of the user's.
-        foreign = (getattr(function, "__module__", None) or "").startswith("torch.distributed")
-        self.current.communicates |= foreign
-        if not (foreign or event.kwargs.get("generator") is not None):
-            self._begin(function, event.args, event.kwargs, event.grad_enabled, {})
+    def model_returned(self, output: Any) -> None:
+        entry, self._model_entry = self._model_entry, None
+        if entry is not None:
+            for slot, tensor in flatten(output):
+                link = self.current.find(tensor)
+                if not isinstance(link, Link):
+                    link = self._link(tensor)
+                    link.untaped = True
+                link.escapes = True
+                entry.results.append((slot, link))
+            self.current.entries.append(entry)
 
-    def _begin(self, function: Any, args: Any, kwargs: Any, grad_enabled: bool, states: Any) -> None:
-        find = self.current.find  # most arguments are numbers, or what an earlier entry made
-        args = [
-            item if type(item) in PLAIN else find(item) or rebuild(item, self._stand_in, str(index))
-            for index, item in enumerate(args)
-        ]
-        kwargs = rebuild(kwargs, self._stand_in) if kwargs else {}
-        self._pending = Entry(
-            self._calling, function, args, kwargs, grad_enabled, _autocast_state(), states, calling_lines()
-        )
+    def call_function(self, event: TorchCall) -> None:
+        segment, root, function = self.current, event.root or self._root, event.function
+        self._function_entry, self._model, self._inside = None, None, event.root is not None
+        is_full = self._inside and (len(segment.entries) > _MOST_ENTRIES or segment.inner_size > _MOST_BYTES)
+        if root is None or is_full:
+            return
+        name, playable, may_draw = _traits(function)
+        if playable and not event.in_function:
+            site = Site(root, LOSS_CODE if event.module is None else event.module, name, calling_lines())
+            states = _random_states(root) if may_draw else {}
+            entry = self._entry(function, event.args, event.kwargs, event.grad_enabled, states, site)
+            # A tensor that starts empty is often filled by a kernel that no mode sees.
+            if name == "register_hook" or not (self._has_foreign_argument or name in VALUELESS):
+                self._function_entry = entry
+        else:
+            home = str(getattr(function, "__module__", ""))
+            segment.communicates |= home.startswith("torch.distributed")
+        if self._function_entry is None:
+            self._let_escape((event.args, event.kwargs))
 
-    def returned(self, result: Any) -> None:
-        entry, self._pending = self._pending, None
+    def _let_escape(self, arguments: Any) -> None:
+        for _, tensor in flatten(arguments):
+            found = self.current.find(tensor)
+            if isinstance(found, Link):
+                found.escapes = True
+            if found is not None and self._inside and not tensor.requires_grad:
+                del self.current.known[id(tensor)]  # it may be written to, so its next use keeps it anew
+
+    def function_returned(self, result: Any) -> None:
+        entry, self._function_entry = self._function_entry, None
         if entry is None:
             return
-        segment, tensors = self.current, flatten(result)
-        if tensors or entry.module or getattr(entry.function, "__name__", "") in _KEPT_WITH_NO_RESULT:
-            for slot, tensor in tensors:
-                if not isinstance(tensor, Parameter):
-                    link = Link(segment.number, len(segment.entries), slot)
-                    segment.known[id(tensor)] = weakref.ref(tensor), link
-            segment.entries.append(entry)
+        for slot, tensor in flatten(result):
+            # Indices are kept and not computed again: with other dropout masks they could go out of range.
+            if entry.inside and not (tensor.is_floating_point() or tensor.is_complex()):
+                self.current.known.pop(id(tensor), None)
+            elif not isinstance(tensor, Parameter):
+                entry.results.append((slot, self._link(tensor)))
+        if entry.results or entry.site.operator in _KEPT_WITH_NO_RESULT:
+            self.current.entries.append(entry)
+
+    def _entry(self, function: Any, args: Any, kwargs: Any, grad: bool, states: Any, site: Site) -> Entry:
+        self._has_foreign_argument = False
+        args = [
+            item if type(item) in PLAIN else rebuild(item, self._stand_in, str(index))
+            for index, item in enumerate(args)
+        ]
+        kwargs = rebuild(dict(kwargs), self._stand_in) if kwargs else {}
+        return Entry(
+            self._model, function, args, kwargs, grad, autocast_state(), states, site, self._inside, []
+        )
+
+    def _link(self, tensor: Tensor) -> Link:
+        segment, reference = self.current, weakref.ref(tensor)
+        shape = None if tensor.is_nested else tensor.shape
+        link = Link(segment.number, reference, shape, tensor.device, len(segment.entries))
+        segment.known[id(tensor)] = reference, link
+        if tensor.requires_grad and tensor.numel() == 1:
+            segment.newest_loss = link
+        return link
 
     def _stand_in(self, value: Any, path: str) -> Any:
-        if not isinstance(value, Tensor) or isinstance(value, Parameter):
+        kind = type(value)
+        if kind is torch.Generator:
+            return value.clone_state()
+        if not issubclass(kind, Tensor):
+            # torch would call the object's own methods, such as `__index__`.
+            self._has_foreign_argument |= not issubclass(kind, (np.number, np.bool_))
+            return value
+        if issubclass(kind, Parameter):
             return value
         found = self.current.find(value)
-        return self._keep(value, path) if found is None else found
+        if found is None or (self._inside and self._is_stale(found, value)):
+            return self._keep(value, path)
+        if isinstance(found, Link):
+            found.last_use = len(self.current.entries)
+            if found.untaped and found.version is None:
+                found.version = _version(value)
+                found.held = value.detach() if size_in_bytes(value) <= _COPIED_BYTES else None
+        return found
+
+    def _is_stale(self, found: Link | Kept, tensor: Tensor) -> bool:
+        is_index = isinstance(found, Kept) and not tensor.is_floating_point()
+        return is_index and not is_unchanged(tensor, found.version)  # type: ignore[union-attr, unused-ignore]
 
     def _keep(self, tensor: Tensor, path: str) -> Kept:
         segment, size, computed = self.current, size_in_bytes(tensor), tensor.grad_fn is not None
-        earlier = self.segments[-1] if self.segments else self.previous
-        link = earlier.find(tensor) if computed and earlier is not None else None
         copied = size <= _COPIED_BYTES and type(tensor) is Tensor
-        kept = Kept(
-            tensor.clone() if copied else tensor.detach(),
-            None if copied or tensor.is_inference() else tensor._version,
-            path if self._calling else f"loss.{len(segment.kept)}",
-            self._calling,
-            tensor.requires_grad,
-            computed,
-            link if isinstance(link, Link) else None,
+        value = (
+            tensor.clone() if copied else tensor.detach() if computed or type(tensor) is Tensor else tensor
         )
+        kept = Kept(value, copied, _version(tensor), address_of(tensor), tensor.requires_grad, computed)
+        if self._inside:
+            segment.inner_size += size if copied or computed else 0
+        else:
+            kept.path, kept.module = path if self._model else f"loss.{len(segment.kept)}", self._model
+            segment.size += size
+        for earlier in self._earlier() if computed else ():
+            if isinstance(link := earlier.find(tensor), Link):
+                kept.link, link.escapes = link, True
         segment.known[id(tensor)] = weakref.ref(tensor), kept
         segment.kept.append(kept)
-        segment.size += size
         if self._on_kept is not None:
             self._on_kept(tensor, kept)
         return kept
 
+    def _earlier(self) -> Iterator[Segment]:
+        return filter(None, (self.previous, *self.segments[-1:]))
+
+    def needed_by(self, segment: Segment) -> list[Segment]:
+        needed = {kept.link.segment for kept in segment.kept if kept.link is not None}
+        return [other for other in (self.previous, *self.segments) if other and other.number in needed]
+
     def start_backward(self, outputs: Any, micro: int) -> None:
-        if self.current.too_large:
-            self.current = Segment(self.current.number + 1)
+        if _is_too_large(self.current):
+            self.current = Segment(self.current.number + 1, calls=self.current.calls)
         self.current.micro = micro
         self.current.seeds = [self.current.find(output) for output in outputs]
 
@@ -273,29 +262,24 @@ class Tape:
         segments.append(self.current)
         self.current = Segment(self.current.number + 1)
         # Reading a micro-batch's norms waits for the device, so the sound ones go only when room is short.
-        if len(segments) > _MOST_SEGMENTS or sum(old.size for old in segments[:-1]) > _MOST_EARLIER_BYTES:
+        size = sum(old.size + old.inner_size for old in segments[:-1])
+        if len(segments) > _MOST_SEGMENTS or size > _MOST_EARLIER_BYTES:
             self.segments = list(dict.fromkeys([self.first_bad() or segments[-1], segments[-1]]))
 
     def first_bad(self) -> Segment | None:
         """Where the gradients went bad and stayed so. Earlier trouble, the loop has cleared away."""
         first = None
         for segment in reversed(self.segments):
-            if not segment.bad:
+            if segment.dropped or not segment.bad:
                 break
             first = segment
         return first
 
-    def abandoned(self) -> Segment | None:
-        """The open micro-batch, if the script has been left holding a bad loss, as when it asserts on it."""
-        segment = self.current
-        for reference, link in reversed(list(segment.known.values())):
-            loss = reference()
-            if isinstance(link, Link) and loss is not None and loss.requires_grad and loss.numel() == 1:
-                stats = tensor_stats(loss)
-                segment.seeds, segment.abandoned_loss = [link], math.nan if stats.nan else math.inf
-                return segment if stats.nan or stats.inf else None
-        return None
+    def abandon(self) -> None:
+        """The loop has gone on without a backward."""
+        self.previous, self.current = self.current, Segment(self.current.number + 1)
 
     def end_step(self, carry: bool) -> None:
         self.previous = (self.segments[-1] if self.segments else self.previous) if carry else None
-        self.segments, self.current, self._pending = [], Segment(self.current.number + 1), None
+        self.segments, self.current = [], Segment(self.current.number + 1)
+        self._model_entry = self._function_entry = None

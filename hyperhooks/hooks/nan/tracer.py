@@ -11,19 +11,21 @@ import weakref
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
+from hyperhooks._torch.operators import named_arguments
 from hyperhooks.analysis.operator_call import OperatorCall
+from hyperhooks.analysis.replay import MOST_INPUT_BYTES
 from hyperhooks.events.operators import Operator, Site
-from hyperhooks.hooks.nan.tape import Kept
+from hyperhooks.hooks.nan.entries import Kept
+from hyperhooks.hooks.nan.tape import address_of
 from hyperhooks.records import Stats
 from hyperhooks.tensors import tensor_stats
 from hyperhooks.tensors.measure import measure
 from hyperhooks.tensors.nested import flatten
 from hyperhooks.tensors.raw import size_in_bytes
 from hyperhooks.tensors.transfer import Fetch
-from hyperhooks.tensors.unwrap import local, readable, unobserved
+from hyperhooks.tensors.unwrap import local, readable, storage_of, unobserved
 
 _COUNTS = struct.Struct("<32x2q")  # NaN and infinite values, in `records.PACKED`
 _IGNORE_SELF = ("copy_", "fill_", "zero_", "bernoulli_", "normal_", "uniform_", "random_", "exponential_")
@@ -66,6 +68,11 @@ class Taint:
     then: Place | None = None
     """Where an infinity turned into NaN, or where backward picked up what forward had made."""
 
+    @property
+    def crossed_gap(self) -> bool:
+        """It came bad out of code that is not on the tape, and so was not born here."""
+        return self.kept is not None and (self.kept.computed or not self.kept.address)
+
 
 class _Bad(NamedTuple):
     name: str
@@ -85,27 +92,12 @@ def count_bad(tensor: Tensor) -> tuple[int, int]:
     return _COUNTS.unpack_from(packed if isinstance(packed, bytes) else Fetch([packed]).result()[0])
 
 
-def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
-    """Views share it, so a value that is known by its storage needs no following through them."""
-    try:
-        values = local(tensor, wait=False)
-        return (values._values() if values.is_sparse else values).untyped_storage()
-    except (RuntimeError, NotImplementedError):
-        return None
-
-
-def _only_minus_infinity(tensor: Tensor) -> bool:
+def only_minus_infinity(tensor: Tensor) -> bool:
     with unobserved():
         values = readable(local(tensor))
         if values is None or values.is_sparse or values.is_complex():
             return False
         return bool(((values.float() if values.element_size() == 1 else values) < math.inf).all())
-
-
-def _named_arguments(event: Operator) -> dict[str, Any]:
-    schema = getattr(event.function, "_schema", None)
-    names = [item.name for item in schema.arguments] if schema else map(str, range(len(event.args)))
-    return {**dict(zip(names, event.args, strict=False)), **event.kwargs}
 
 
 def _is_read(operator: str, name: str, arguments: dict[str, Any]) -> bool:
@@ -120,8 +112,7 @@ def _is_training(arguments: dict[str, Any]) -> bool:
 
 
 class Tracer:
-    def __init__(self, most_bytes: float) -> None:
-        self._most_bytes = most_bytes
+    def __init__(self) -> None:
         self._taints: weakref.WeakKeyDictionary[Any, Taint] = weakref.WeakKeyDictionary()
         self._labels: weakref.WeakKeyDictionary[Any, Kept] = weakref.WeakKeyDictionary()
         self._births = 0
@@ -151,14 +142,14 @@ class Tracer:
 
     def _explain(self, event: Operator, output: Tensor, has_nan: bool) -> Taint:
         place = Place(event.operator, event.site, event.node)
-        arguments = _named_arguments(event)
+        arguments = named_arguments(event.function, event.args, event.kwargs)
         earlier = {id(tensor): copy for tensor, copy in event.overwritten if copy is not None}
         bad = self._bad_arguments(event.operator, arguments, earlier)
         suspects = [item for item in bad if (item.nan if has_nan else item.inf)] or (bad if has_nan else [])
         if not suspects:
             birth = self._birth(event, arguments, earlier, output)
             on_purpose = bool(birth.numbers) or event.operator.rstrip("_") == "log"
-            return Taint(birth, on_purpose and _only_minus_infinity(output))
+            return Taint(birth, on_purpose and only_minus_infinity(output))
         taints = [
             (item.taint or self._found(event, arguments, earlier, output, item), item) for item in suspects
         ]
@@ -190,8 +181,8 @@ class Tracer:
         storage = storage_of(item.tensor)
         return Taint(
             self._birth(event, arguments, earlier, output),
-            _only_minus_infinity(earlier.get(id(item.tensor), item.tensor)),
-            0 if storage is None else storage._cdata,
+            only_minus_infinity(earlier.get(id(item.tensor), item.tensor)),
+            address_of(item.tensor),
             item.name,
             None if storage is None else self._labels.get(storage),
         )
@@ -207,7 +198,7 @@ class Tracer:
 
         tensors = [(name, earlier.get(id(tensor), tensor)) for name, tensor in flatten(arguments)]
         call = None
-        if sum(size_in_bytes(tensor) for _, tensor in tensors) <= self._most_bytes:
+        if sum(size_in_bytes(tensor) for _, tensor in tensors) <= MOST_INPUT_BYTES:
             with unobserved():
                 call = OperatorCall(
                     str(event.function), {key: copied(item) for key, item in arguments.items()}

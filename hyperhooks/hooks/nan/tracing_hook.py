@@ -1,61 +1,68 @@
-"""`HYPERHOOKS=nan`."""
+"""`HYPERHOOKS=nan`: follows the real step's operators, and so needs no replay."""
 
 from __future__ import annotations
 
+from torch import Tensor
+
 from hyperhooks.collector.context import Context
-from hyperhooks.events import BackwardStart, Detail, Mode
+from hyperhooks.events import Detail, Mode, RunState
 from hyperhooks.events.operators import Operator
 from hyperhooks.hooks.nan import causes
 from hyperhooks.hooks.nan.causes import Origin
+from hyperhooks.hooks.nan.entries import Segment
+from hyperhooks.hooks.nan.evidence import Evidence
 from hyperhooks.hooks.nan.hook import NanHook
-from hyperhooks.hooks.nan.rerun import NoReplay
-from hyperhooks.hooks.nan.tape import Segment, Tape
+from hyperhooks.hooks.nan.search import Search
+from hyperhooks.hooks.nan.tape import Tape
 from hyperhooks.hooks.nan.tracer import Taint, Tracer
 
 
+class _TracedSearch(Search):
+    traces_every_step = True
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self.tape = Tape(tracer.label)
+
+    def see_loss(self, segment: Segment, loss: Tensor) -> None:
+        segment.clue = self._tracer.taint_of(loss)
+        if segment.clue is None:
+            super().see_loss(segment, loss)
+
+    def see_gradients(self, segment: Segment, run: RunState) -> None:
+        gradients = (param.gradient for root in run.roots for param in root.parameters)
+        taints = [self._tracer.taint_of(gradient) for gradient in gradients if gradient is not None]
+        # A reduction over ranks hides which operator wrote a gradient.
+        placed = [taint for taint in taints if taint is not None and taint.birth.place.site is not None]
+        segment.clue = min(placed, key=lambda taint: taint.birth.order, default=self._tracer.spread)
+        if segment.clue is None:
+            super().see_gradients(segment, run)
+
+    def without_harm(self, segment: Segment | None, context: Context, unsafe: str = "") -> Origin:
+        traced = segment or self.tape.current
+        if traced.clue is None and not traced.bad_loss:
+            self.see_gradients(traced, context.run)
+        if isinstance(traced.clue, Taint):
+            return causes.origin_of(traced.clue, context.run)
+        if not any(root.compiled for root in context.run.roots):
+            unsafe = "no traced operator made it"
+        return super().without_harm(segment, context, unsafe)
+
+    def end_step(self, carry: bool) -> None:
+        super().end_step(carry)
+        self._tracer.forget()
+
+
 class TracingNanHook(NanHook):
-    """Follows the real step's operators, and so needs no replay."""
-
     modes = (Mode.TRAIN, Mode.RECOMPUTE)
-    traces = operator_lines = operator_inputs = True
+    operator_lines = operator_inputs = True
 
-    def __init__(self, most_events: int = 1, most_mb: float = 256) -> None:
-        super().__init__(most_events, most_mb)
-        self._tracer = Tracer(self._most_bytes)
-        self._tape = Tape(self._tracer.label)
-        self._updates.always = True
-        self._in_losses: dict[int, Taint] = {}
+    def __init__(self, evidence: Evidence) -> None:
+        self._tracer = Tracer()
+        super().__init__(evidence, _TracedSearch(self._tracer))
 
     def wants(self, step: int, mode: Mode) -> Detail:
         return Detail.OPERATORS
 
     def on_operator(self, event: Operator, context: Context) -> None:
         self._tracer.see(event)
-
-    def on_backward_start(self, event: BackwardStart, context: Context) -> None:
-        if event.mode is Mode.TRAIN:
-            super().on_backward_start(event, context)
-            if event.loss is not None and (taint := self._tracer.taint_of(event.loss)) is not None:
-                self._in_losses[event.micro] = taint
-
-    def _traced(self, micro: int, bad_loss: bool, context: Context) -> Taint | None:
-        if bad_loss:
-            return self._in_losses.get(micro)
-        gradients = (param.gradient for root in context.run.roots for param in root.parameters)
-        taints = [self._tracer.taint_of(gradient) for gradient in gradients if gradient is not None]
-        # A reduction over ranks hides which operator wrote a gradient.
-        placed = [taint for taint in taints if taint is not None and taint.birth.place.site is not None]
-        return min(placed, key=lambda taint: taint.birth.order, default=self._tracer.spread)
-
-    def _origin(self, segment: Segment | None, bad_loss: bool, unsafe: str, context: Context) -> Origin:
-        taint = self._traced(context.run.micro if segment is None else segment.micro, bad_loss, context)
-        origin = None if taint is None else causes.origin_of(taint, context.run)
-        had_backward = segment is None or segment.norms is not None
-        if origin is None and had_backward and not any(root.compiled for root in context.run.roots):
-            raise NoReplay("no traced operator made it")
-        return origin or super()._origin(segment, bad_loss, unsafe, context)
-
-    def _end_step(self, carry: bool) -> None:
-        super()._end_step(carry)
-        self._in_losses.clear()
-        self._tracer.forget()

@@ -14,8 +14,9 @@ from torch.optim import Optimizer
 
 from hyperhooks.events import AfterUpdate, BeforeUpdate, Param, RunState
 from hyperhooks.events.source import source_line
-from hyperhooks.hooks.nan.causes import Cause, Origin, bad_among
+from hyperhooks.hooks.nan.causes import Cause, Origin
 from hyperhooks.hooks.nan.tracer import count_bad
+from hyperhooks.hooks.nonfinite import bad_among
 from hyperhooks.tensors import tensor_stats
 from hyperhooks.tensors.unwrap import dtype_name, local, unobserved
 
@@ -32,8 +33,8 @@ class Ruin(NamedTuple):
 
 
 class Updates:
-    def __init__(self) -> None:
-        self.always = False
+    def __init__(self, always: bool) -> None:
+        self._always = always
         self.last_step: int | None = None
         self._due = _FIRST_UPDATES
         self._before: tuple[set[Param], str | None] | None = None
@@ -45,7 +46,7 @@ class Updates:
         rates = (group.get("lr") for group in event.optimizer.param_groups)
         norm = max(gradient_norm, 1.0)
         daring = any(not abs(rate) * norm < _DARING for rate in rates if isinstance(rate, (int, float)))
-        if self.always or daring or self._due > 0:
+        if self._always or daring or self._due > 0:
             self._due -= 1
             self._before = set(bad_among(event.parameters)), source_line()
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from hyperhooks.events.operators import LOSS_CODE
 from hyperhooks.findings import Code, Finding, Severity
-from hyperhooks.hooks.nan.causes import Cause, Origin
+from hyperhooks.hooks.nan.causes import Cause, Fate, Origin
+from hyperhooks.hooks.nan.graph import Sighting, Suspect
 from hyperhooks.hooks.nan.tracer import Birth, Place, Taint
 from hyperhooks.records import Stats
 
@@ -25,6 +27,11 @@ IN_UPDATE = Code("nan-in-update", Severity.ERROR, "the weights are ruined from h
 
 WRITTEN_BY_OTHER_CODE = "The last update left no sign of a fault, so other code may have written it."
 
+_SURVIVED = {
+    Fate.SKIPPED: "GradScaler skips such a step, but no loss scale cures it, so the batch teaches nothing.",
+    Fate.DROPPED: "the loop kept it out of the update, so the weights are sound but learn less from it.",
+    Fate.TRAINED_ON: "its gradients are finite, but a step whose loss is not a number teaches nothing sound.",
+}
 _FIXES = {
     Cause.DATA: "clean or drop such samples, or mend the preprocessing that made them.",
     Cause.WEIGHT: "check where it is initialised, loaded or assigned.",
@@ -41,13 +48,15 @@ def finding_for(origin: Origin, bad_loss: bool, facts: dict[str, Any]) -> Findin
     cause, taint = origin.cause, origin.taint
     code = {Cause.DATA: IN_INPUT, Cause.UPDATE: IN_UPDATE}.get(cause, IN_FORWARD if bad_loss else IN_BACKWARD)
     facts = {"cause": cause, "operator": None, "source": None, **(_facts(taint) if taint else {}), **facts}
+    if origin.sighting is not None:
+        facts.update(_graph_facts(origin, origin.sighting))
     if origin.tensor:
         facts["field" if cause is Cause.DATA else "tensor"] = origin.tensor
     lines = [_headline(origin, bad_loss, facts), origin.detail if cause is not Cause.UNKNOWN else ""]
     if taint is not None:
         lines += _particulars(taint, bad_loss)
     elif cause is Cause.UNKNOWN:
-        lines.append(f"The operator is not known: {origin.detail}.")
+        lines += [_suspects(origin.sighting, bad_loss), f"The exact operator is not known: {origin.detail}."]
     return code.finding(
         "\n".join(filter(None, lines)),
         phase="update" if cause is Cause.UPDATE else "forward" if bad_loss else "backward",
@@ -55,6 +64,40 @@ def finding_for(origin: Origin, bad_loss: bool, facts: dict[str, Any]) -> Findin
         facts=facts,
         remediation=_fix(origin),
     )
+
+
+def as_survived(finding: Finding, fate: Fate, is_alarm: bool, is_guess: bool, taped_steps: int) -> Finding:
+    """It must not fold a later finding into itself: that one may be exact, or ruin the weights."""
+    traced = f"\nThe next {taped_steps:,} steps are traced, so that another such step is named exactly."
+    return replace(
+        finding,
+        severity=finding.severity if is_alarm else Severity.INFO,
+        message=finding.message + (traced if taped_steps else ""),
+        why_unsafe=_SURVIVED[fate],
+        facts={**finding.facts, "survived": True, **({"provisional": True} if is_guess else {})},
+        explains=("nonfinite-loss",),
+    )
+
+
+def _graph_facts(origin: Origin, sighting: Sighting) -> dict[str, Any]:
+    if origin.is_exact and sighting.reader is not None:
+        return {**sighting.reader._asdict(), "source": origin.source}
+    return {"suspects": [suspect._asdict() for suspect in sighting.suspects]}
+
+
+def _in_module(suspect: Suspect) -> str:
+    return f"{suspect.operator} in {'the loss code' if suspect.module == LOSS_CODE else suspect.module}"
+
+
+def _suspects(sighting: Sighting | None, bad_loss: bool) -> str:
+    if sighting is None or not sighting.suspects:
+        return ""
+    listed = ", ".join(map(_in_module, sighting.suspects))
+    if sighting.from_outside:
+        return f"The graph first meets it at {listed}, in an argument that needs no gradient."
+    if bad_loss:
+        return f"The tensors that autograd has saved point to: {listed}."
+    return f"The graph, and which gradients are bad, point to the backward of: {listed}."
 
 
 def how_to_see_more(traced: bool, compiled: bool) -> str:
@@ -78,6 +121,8 @@ def _has_no_label(birth: Birth) -> bool:
 def _owner(origin: Origin) -> str | None:
     if origin.tensor and origin.cause is not Cause.MASK:
         return origin.tensor
+    if origin.sighting is not None and origin.sighting.suspects:
+        return origin.sighting.suspects[0].module
     site = origin.taint.birth.place.site if origin.taint else None
     return None if site is None else site.module or site.root.name
 
@@ -140,6 +185,8 @@ def _headline(origin: Origin, bad_loss: bool, facts: dict[str, Any]) -> str:
             f"The loss is finite, but gradients are not. The last bad one in the model's order is {nearest}."
         )
     used = f" It first reaches {_where(origin.taint.birth.place)}." if origin.taint else ""
+    if origin.sighting is not None and origin.sighting.reader is not None:
+        used = f" It first reaches {_in_module(origin.sighting.reader)}, in the call at {origin.source}."
     if cause is Cause.DATA:
         what = "a target that the loss code takes in" if name.startswith("loss.") else name
         return f"The input data is bad: {what} has {count}.{used}"

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from hyperhooks._torch.modules import own_tensors
 from hyperhooks.collector.context import Context
 from hyperhooks.config import Settings
 from hyperhooks.events import Detail, Event, Hook, Mode, ModuleCall, OutputGradient, Root, StepStart
@@ -38,7 +39,7 @@ class Operand(NamedTuple):
 
 
 def _is_matmul_layer(module: nn.Module) -> bool:
-    weight = module._parameters["weight"] if "weight" in module._parameters else None  # noqa: SIM401
+    weight = own_tensors(module).get("weight")
     looks_up = isinstance(module, (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm))
     return weight is not None and not looks_up and not hasattr(weight, "materialize") and weight.dim() > 1
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-import torch
-
+from hyperhooks._torch import autograd
+from hyperhooks._torch.autograd import in_backward, is_outside_function
 from hyperhooks.collector.context import Context
 from hyperhooks.config import Ranges
 from hyperhooks.events import (
@@ -85,12 +85,12 @@ class ProfileHook(Hook):
         if measured is None or self._pass is None or event.root is not measured.root:
             return
         if event.mode is Mode.RECOMPUTE:
-            if torch._C._current_graph_task_id() >= 0:  # not an optimizer's line search
+            if in_backward():  # not an optimizer's line search
                 measured.recomputed.add(name)
         elif name in measured.outline.blocks or name in measured.outline.others:
             inputs = [tensor for _, tensor in flatten((event.args, event.kwargs))]
             measured.input_bytes[name] = graph.size_of(inputs[0]) if inputs else 0
-            self._pass.mark(name, has_node=not event.grad_enabled and not torch._C._is_fwd_grad_enabled())
+            self._pass.mark(name, has_node=not event.grad_enabled and not is_outside_function())
 
     def on_module_return(self, event: ModuleReturn, context: Context) -> None:
         measured = self._measured
@@ -102,7 +102,9 @@ class ProfileHook(Hook):
         if self._pass is None or self._measured is None or not self._pass.saw_blocks:
             self._pass = None
             return
-        readable = graph.READS_WITHOUT_UNPACKING or (bool(self._measured.passes) and not self._saw_recompute)
+        readable = autograd.READS_WITHOUT_UNPACKING or (
+            bool(self._measured.passes) and not self._saw_recompute
+        )
         self._pass.start_backward(
             event.outputs, _resident_addresses(self._measured.root) if readable else None
         )
@@ -155,7 +157,7 @@ class ProfileHook(Hook):
             return "the blocks are inside a compiled graph. Compile them one by one, or not at all."
         if measured is None or not measured.passes:
             return "no forward and backward pass through the model's blocks was seen in the measured steps."
-        if not graph.READS_WITHOUT_UNPACKING and (self._saw_recompute or len(measured.passes) < 2):
+        if not autograd.READS_WITHOUT_UNPACKING and (self._saw_recompute or len(measured.passes) < 2):
             return "this version of torch needs two passes, and activation checkpointing turned off."
         return None
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from hyperhooks._torch.modules import has_parameters, parameters_in
 from hyperhooks.events.model import is_under, unwrap
 
 Children = list[tuple[str, nn.Module]]
@@ -33,11 +34,13 @@ def _children(module: nn.Module, name: str) -> Children:
 
 
 def _has_parameters(module: nn.Module) -> bool:
-    return next(module.parameters(), None) is not None
+    return has_parameters(module)
 
 
 def _build(module: nn.Module) -> tuple[object, ...]:
-    return type(module), tuple((tuple(tensor.shape), tensor.requires_grad) for tensor in module.parameters())
+    return type(module), tuple(
+        (tuple(tensor.shape), tensor.requires_grad) for tensor in parameters_in(module)
+    )
 
 
 def _blocks(

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from functools import cache
+from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from hyperhooks._torch.autograd import node_number
 from hyperhooks.tensors.unwrap import local
-
-# An older torch can only unpack a saved tensor, and under checkpointing that would run the recompute.
-READS_WITHOUT_UNPACKING = hasattr(torch._C._autograd.SavedTensor, "data")
 
 
 def nodes_behind(outputs: Iterable[Any]) -> list[Any]:
@@ -24,25 +20,7 @@ def nodes_behind(outputs: Iterable[Any]) -> list[Any]:
             if node is not None and node not in found and not hasattr(node, "variable"):
                 found.add(node)
                 waiting.append(node)
-    return sorted(found, key=lambda node: node._sequence_nr())
-
-
-@cache
-def _saved_fields(kind: type) -> list[str]:
-    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
-
-
-def saved_tensors(node: Any) -> Iterator[Tensor]:
-    kind: type = type(node)
-    for field in _saved_fields(kind):
-        unpacked_field = (
-            "saved_tensors" if isinstance(node, torch.autograd.function.FunctionCtx) else field[4:]
-        )
-        value = getattr(node, field if READS_WITHOUT_UNPACKING else unpacked_field)
-        for item in value if isinstance(value, (tuple, list)) else [value]:
-            data = item.data if READS_WITHOUT_UNPACKING and item is not None else item
-            if isinstance(data, Tensor):
-                yield data
+    return sorted(found, key=node_number)
 
 
 def storage_of(tensor: Tensor) -> tuple[int, int]:

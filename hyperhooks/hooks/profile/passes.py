@@ -10,11 +10,10 @@ from enum import Enum
 from itertools import pairwise
 from typing import Any
 
-from torch.autograd import Variable, _get_sequence_nr
-
+from hyperhooks._torch.autograd import after_this_backward, held_tensors, next_node_number, node_number
 from hyperhooks.hooks.profile.blocks import Outline
 from hyperhooks.hooks.profile.clock import Clock
-from hyperhooks.hooks.profile.graph import nodes_behind, saved_tensors, storage_of
+from hyperhooks.hooks.profile.graph import nodes_behind, storage_of
 
 
 class Part(Enum):
@@ -57,7 +56,7 @@ class Pass:
     def mark(self, what: Owner, has_node: bool = False) -> None:
         """From now on `what` runs. `has_node`: the latest node is its own, as in reentrant checkpointing."""
         self._marks.append(what)
-        self._first_nodes.append(_get_sequence_nr() - has_node)
+        self._first_nodes.append(next_node_number() - has_node)
         self._forward_stamps.append(self._clock.stamp())
         if has_node:
             self._first_nodes = [min(first, self._first_nodes[-1]) for first in self._first_nodes]
@@ -68,10 +67,10 @@ class Pass:
         self._owners = self._resolve()
         last_nodes: dict[int, Any] = {}
         for node in nodes_behind(outputs):
-            section = max(bisect_right(self._first_nodes, node._sequence_nr()) - 1, 0)
+            section = max(bisect_right(self._first_nodes, node_number(node)) - 1, 0)
             last_nodes[section] = node
             if resident is not None:
-                storages = dict(map(storage_of, saved_tensors(node)))
+                storages = dict(map(storage_of, held_tensors(node)))
                 self._costs[self._owners[section]].saved += sum(
                     storages[at] for at in storages.keys() - resident
                 )
@@ -83,7 +82,7 @@ class Pass:
     def _reach(self, owner: Owner) -> None:
         if not self._backward_stamps:
             # This comes before DDP waits for its gradients, and before the other hooks read them.
-            Variable._execution_engine.queue_callback(lambda: self._reach(Part.ELSEWHERE))
+            after_this_backward(lambda: self._reach(Part.ELSEWHERE))
         self._backward_stamps.append((owner, self._clock.stamp()))
 
     def _resolve(self) -> list[Owner]:

@@ -187,7 +187,7 @@ class BirthHook(Hook):
         index, mark = self._marks.first_bad(forward=bad_loss or loss is None) or (_LATE, None)
         if mark is not None and _was_received(mark, has_loss=loss is not None):
             return None, finding
-        traced = finding.facts.get("operator") and finding.facts.get("cause") != "untraced"
+        traced = finding.facts.get("operator") and finding.facts.get("cause") not in ("untraced", "unknown")
         if traced or finding.code == IN_INPUT.slug:
             return _TRACED, finding
         if mark is not None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from hyperhooks._torch.modules import buffer_table
 from hyperhooks.events import Root
 from hyperhooks.findings import Finding
 from hyperhooks.hooks.ranks.codes import BUFFERS
@@ -23,7 +24,7 @@ def read_buffers(root: Root) -> Readings:
     found = (
         (f"{name}.{key}".lstrip("."), buffer)
         for name, module in root.named_modules()
-        for key, buffer in module._buffers.items()
+        for key, buffer in buffer_table(module).items()
         if buffer is not None and not is_distributed(buffer) and "expert" not in f"{name}.{key}".lower()
         if not hasattr(buffer, "materialize") and (buffer.is_floating_point() or buffer.numel() > 1)
     )

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.utils.data import DistributedSampler, RandomSampler, WeightedRandomSampler
 
+from hyperhooks._torch.training import requested_samples
 from hyperhooks.events import BackwardEnd, Batch, Mode, RootCall
 from hyperhooks.hooks.ranks.prints import Prints
 from hyperhooks.tensors.nested import flatten
@@ -42,7 +43,7 @@ def _number(holder: Any, *names: str) -> int | None:
 
 def _draws_a_part(sampler: Any) -> bool:
     return isinstance(sampler, WeightedRandomSampler) or (
-        isinstance(sampler, RandomSampler) and (sampler.replacement or sampler._num_samples is not None)
+        isinstance(sampler, RandomSampler) and (sampler.replacement or requested_samples(sampler) is not None)
     )
 
 
@@ -51,7 +52,7 @@ def _batch_count(loader: Any) -> int | None:
     try:
         if isinstance(loader.dataset, torch.utils.data.IterableDataset):
             return None
-        return len(loader._index_sampler)
+        return len(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
     except (TypeError, NotImplementedError):
         return None
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from hyperhooks._torch.tensors import version_of
 from hyperhooks.events import Root
 from hyperhooks.tensors.nested import flatten
 from hyperhooks.tensors.norms import Norms
@@ -63,12 +64,12 @@ class Marks:
         tensor = next((t for _, t in flatten(value, 8) if t.is_floating_point() and not t.is_nested), None)
         if tensor is None:
             return Edge()
-        if self._last is not None and self._last[1]() is tensor and self._last[0] == tensor._version:
+        if self._last is not None and self._last[1]() is tensor and self._last[0] == version_of(tensor):
             return self._last[2]
         edge = Edge()
         self.add("forward", [tensor], root, edge=edge)
         if tensor.grad_fn is not None:
-            self._last = (tensor._version, weakref.ref(tensor), edge)
+            self._last = (version_of(tensor), weakref.ref(tensor), edge)
             number = tensor.output_nr
 
             def reached(gradients: Sequence[Tensor | None]) -> None:

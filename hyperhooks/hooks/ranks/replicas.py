@@ -6,6 +6,10 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch.nn import Parameter
+
+from hyperhooks._torch.distributed import ddp_joins, ddp_parameters, ddp_reduced_count
+from hyperhooks._torch.modules import named_tensors
 from hyperhooks.collector.context import Context
 from hyperhooks.events import (
     BackwardEnd,
@@ -92,7 +96,7 @@ class Watch:
         """What this rank alone can see of why DDP has not averaged the gradients."""
         for wrapper in filter(lambda item: item is not None, (ref() for ref in self.spread.wrappers)):
             state = vars(wrapper)
-            if not self.through_wrapper and state["_modules"]["module"] is self.root.module:
+            if not self.through_wrapper and wrapper.module is self.root.module:
                 return {"cause": "bypassed", "source": self.called_at}
             if not state.get("require_forward_param_sync", True):
                 return {"cause": "no_sync"}
@@ -122,13 +126,13 @@ class Watch:
 
 
 def _has_unregistered(wrapper: Any) -> bool:
-    known = set(map(id, wrapper._module_parameters))
+    known = set(map(id, ddp_parameters(wrapper)))
     trained = [
         tensor
-        for name, tensor in wrapper.module.named_parameters()
-        if tensor.requires_grad and name not in wrapper.parameters_to_ignore
+        for name, tensor in named_tensors(wrapper.module)
+        if isinstance(tensor, Parameter) and tensor.requires_grad and name not in wrapper.parameters_to_ignore
     ]
-    reduced = wrapper._get_ddp_logging_data().get("num_parameter_tensors", len(trained))
+    reduced = ddp_reduced_count(wrapper) or len(trained)
     return len(trained) > reduced or not known.issuperset(map(id, trained))
 
 
@@ -234,7 +238,7 @@ class ReplicaHook(Hook):
 
     def _send(self, watch: Watch, context: Context, last: bool) -> None:
         report = watch.report(last)
-        if any(_joins(ref()) for ref in watch.spread.wrappers):
+        if any(ddp_joins(ref()) for ref in watch.spread.wrappers):
             context.skip("under DDP's Join, ranks take different numbers of steps, which cannot be lined up")
             return
         collectives = self._peers.collectives()
@@ -262,7 +266,3 @@ class ReplicaHook(Hook):
             link.judge(context, give_up=True)
 
     on_run_end = on_group_end
-
-
-def _joins(wrapper: Any) -> bool:
-    return bool(getattr(getattr(wrapper, "_join_config", None), "enable", False))

@@ -26,6 +26,8 @@ _ALWAYS_KEPT = 10
 
 
 class SpikeHook(Hook):
+    optional = ("on_clip",)
+
     def __init__(self) -> None:
         self._ring: deque[StepRecord] = deque(maxlen=RING_STEPS)
         self._history: dict[str, deque[float]] = {name: deque(maxlen=RING_STEPS) for name in _LEAST_RISE}

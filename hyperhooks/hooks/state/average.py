@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hyperhooks._torch.tensors import version_of
 from hyperhooks.collector.context import Context
 from hyperhooks.events import Event, Hook, Param
 from hyperhooks.events.optimizers import held_by
@@ -160,7 +161,7 @@ class AverageHook(Hook):
         values = np.split(np.concatenate(_sample(tensors, _SAMPLE)), 2)
         shards = [local(tensor) for tensor in tensors[: len(own)]]
         versions = [
-            0 if t.is_inference() else t._version + shard._version
+            0 if t.is_inference() else version_of(t) + version_of(shard)
             for t, shard in zip(tensors, shards, strict=False)
         ]
         checksum = combined(take_prints(copy.get(key) for key in average.weights))

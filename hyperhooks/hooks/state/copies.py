@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Collection, Iterable, Mapping
-from itertools import islice
+from collections.abc import Collection, Mapping
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -13,6 +12,10 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
+
+from hyperhooks._torch.modes import no_function_modes
+from hyperhooks._torch.modules import buffer_table, child_table, is_built, named_tensors, parameters_in
+from hyperhooks.objects import attributes, first_items
 
 _HALF = (torch.bfloat16, torch.float16)
 _MOST_OBJECTS = 3000
@@ -37,36 +40,37 @@ Copy = dict[str, Tensor]
 
 
 def _is_half(value: Any) -> bool:
-    return issubclass(type(value), Tensor) and value.dtype in _HALF
+    with no_function_modes():
+        return issubclass(type(value), Tensor) and value.dtype in _HALF
 
 
-def _members(value: Any) -> Iterable[tuple[Any, Any]]:
-    kind = type(value)  # isinstance() wakes lazy proxies
-    if issubclass(kind, dict):
-        return dict.items(value)
-    if issubclass(kind, (list, tuple)):
-        return enumerate(value)
-    attributes = vars(value) if kind.__dictoffset__ else {}
-    if issubclass(kind, Module):
-        own = [(key, item) for key, item in attributes.items() if key not in _MODULE_TABLES]
-        return [*attributes.get("_modules", {}).items(), *own]
-    if issubclass(kind, Optimizer):
-        return [(key, item) for key, item in attributes.items() if key not in ("state", "param_groups")]
-    return attributes.items()
+def _members(value: Any, count: int) -> list[tuple[Any, Any]]:
+    kind = type(value)
+    if issubclass(kind, (dict, list, tuple)):
+        return first_items(value, count)
+    left_out = ("state", "param_groups") if issubclass(kind, Optimizer) else ()
+    children = list(child_table(value).items()) if is_built(value) else []
+    own = (
+        item
+        for item in attributes(value).items()
+        if item[0] not in left_out and item[0] not in _MODULE_TABLES
+    )
+    return [*children, *own][:count]
 
 
 def _copy_in(value: Any, trained: Collection[int]) -> tuple[Copy, bool]:
     """The 16-bit tensors of a container, and whether it is a whole model apart from the trained one."""
-    if issubclass(type(value), Module) and "_modules" in vars(value):
-        if any(id(tensor) in trained for tensor in value.parameters()):
-            return {key: tensor for key, tensor in value._buffers.items() if _is_half(tensor)}, False
-        tensors = [*value.named_parameters(), *value.named_buffers()]
+    if is_built(value):
+        if any(id(tensor) in trained for tensor in parameters_in(value)):
+            return {key: tensor for key, tensor in buffer_table(value).items() if _is_half(tensor)}, False
+        tensors = named_tensors(value)
         return {key: tensor for key, tensor in tensors if _is_half(tensor)}, bool(tensors)
-    first = list(islice(_members(value), 4)) if issubclass(type(value), (dict, list, tuple)) else []
+    first = first_items(value, 4) if issubclass(type(value), (dict, list, tuple)) else []
     if not any(issubclass(type(item), Tensor) for _, item in first):
         return {}, False
-    members = islice(_members(value), _MOST_OBJECTS)
-    return {str(key): item for key, item in members if _is_half(item) and id(item) not in trained}, True
+    members = enumerate(first_items(value, _MOST_OBJECTS))
+    named = ((str(key if type(key) in (str, int) else index), item) for index, (key, item) in members)
+    return {key: item for key, item in named if _is_half(item) and id(item) not in trained}, True
 
 
 def find_copies(variables: Mapping[str, Any], trained: Collection[int]) -> dict[str, Copy]:
@@ -84,7 +88,7 @@ def find_copies(variables: Mapping[str, Any], trained: Collection[int]) -> dict[
             found[path] = copy
         modules_above += issubclass(type(value), Module)
         if depth < _DEEPEST and modules_above <= 2 and not is_whole:
-            members = islice(_members(value), _MOST_MEMBERS)
+            members = _members(value, _MOST_MEMBERS)
             queue += [
                 (f"{path}.{key}", item, depth + 1, modules_above)
                 for key, item in members

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from hyperhooks._torch.modules import buffer_table
 from hyperhooks.collector.context import Context
 from hyperhooks.config import Settings
 from hyperhooks.events import (
@@ -68,7 +69,7 @@ class StateHook(Hook):
             return
         self._seen.add(root)
         for prefix, module in root.named_modules():
-            for key, tensor in module._buffers.items():
+            for key, tensor in buffer_table(module).items():
                 name = f"{prefix}.{key}".lstrip(".")
                 if tensor is not None and not hasattr(tensor, "materialize") and self._is_chosen(name):
                     context.record(tensor, name, "buffer", root.name)

@@ -10,9 +10,10 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.nn import Module
 
+from hyperhooks._torch.modules import WRAPPED_CHILD, buffer_table, own_tensors, parameter_table
 from hyperhooks.events import Root
 
-_WRAPPERS = frozenset({"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
+_WRAPPERS = frozenset(WRAPPED_CHILD.values())
 
 
 class Slot(NamedTuple):
@@ -32,7 +33,7 @@ class Slot(NamedTuple):
         module = self.owner()
         if module is None:
             return None
-        for table in (module._parameters, module._buffers):
+        for table in (parameter_table(module), buffer_table(module)):
             if self.key in table:
                 return table[self.key]
         return None
@@ -47,10 +48,9 @@ class Slot(NamedTuple):
 
 def slots_in(model: Module) -> Iterator[tuple[str, Slot, Tensor]]:
     """Each parameter and buffer, under each of its names."""
-    for name, module in model.named_modules(remove_duplicate=False):
-        for key, tensor in (*module._parameters.items(), *module._buffers.items()):
-            if tensor is not None:
-                yield f"{name}.{key}".lstrip("."), Slot.of(module, key), tensor
+    for name, module in Module.named_modules(model, remove_duplicate=False):
+        for key, tensor in own_tensors(module).items():
+            yield f"{name}.{key}".lstrip("."), Slot.of(module, key), tensor
 
 
 def segments(name: str) -> tuple[str, ...]:

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from hyperhooks._torch.modules import non_persistent_buffers, own_tensors
+from hyperhooks._torch.tensors import version_of
 from hyperhooks.collector.context import Context
 from hyperhooks.events import Detail, Event, FunctionCall, Hook, Mode, ModuleCall, RootCall
 from hyperhooks.events.source import is_library
@@ -61,10 +63,12 @@ class _Empty:
 
 def _stamp(tensor: Tensor | None) -> tuple[int, ...]:
     """It changes with every write but one through `.data`. Empty where it cannot be read."""
+    if tensor is None:
+        return ()
     try:
-        shard = local(tensor, wait=False)  # type: ignore[arg-type]
-        return id(tensor), tensor._version, shard._version, shard.data_ptr()  # type: ignore[union-attr]
-    except (AttributeError, RuntimeError):
+        shard = local(tensor, wait=False)
+        return id(tensor), version_of(tensor), version_of(shard), shard.data_ptr()
+    except RuntimeError:
         return ()
 
 
@@ -96,11 +100,7 @@ class UninitializedHook(Hook):
         module = event.module
         if not self._empty:
             return
-        own = (
-            self._empty
-            if module is None
-            else [Slot.of(module, k) for k in (*module._parameters, *module._buffers)]
-        )
+        own = self._empty if module is None else [Slot.of(module, k) for k in own_tensors(module)]
         slots = [slot for slot in own if slot in self._empty]
         if not event.done:
             self._drop_written(slots)
@@ -144,11 +144,7 @@ class UninitializedHook(Hook):
 
     def on_module_call(self, event: ModuleCall, context: Context) -> None:
         # A sharded weight is read through a copy, and so is in no function's arguments.
-        keys = (
-            ("weight", "bias")
-            if self._sees_functions
-            else (*event.module._parameters, *event.module._buffers)
-        )
+        keys = ("weight", "bias") if self._sees_functions else tuple(own_tensors(event.module))
         for key in keys:
             if (empty := self._empty.get(Slot.of(event.module, key))) is not None:
                 empty.read = True
@@ -207,7 +203,7 @@ class UninitializedHook(Hook):
         fills = any(map(_FILLS_DATA.search, lines))
         copies = self._writes_data or any(map(_COPIES_TO_DATA.search, lines))
         if values.constant is None:
-            is_stored = owner is not None and slot.key not in owner._non_persistent_buffers_set
+            is_stored = owner is not None and slot.key not in non_persistent_buffers(owner)
             return not (copies and is_stored and 1e-4 < values.norm / math.sqrt(values.numel) < 10)
         if values.constant != 0:
             return not (fills or values.constant == 1)
@@ -230,7 +226,7 @@ class UninitializedHook(Hook):
                 "\nA write through `.data` of the values that were there already would have gone unseen."
             )
         owner = next(iter(slots)).owner()
-        if owner is not None and next(iter(slots)).key in owner._non_persistent_buffers_set:
+        if owner is not None and next(iter(slots)).key in non_persistent_buffers(owner):
             fix = "no checkpoint holds a buffer with persistent=False. Compute it again after loading."
         else:
             fix = "load it from the checkpoint, or initialise it, as with its module's reset_parameters()."

@@ -8,9 +8,9 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 
 from torch import Tensor
-from torch.nn import Module
 from torch.optim import Optimizer
 
+from hyperhooks._torch.modules import is_built, parts_in
 from hyperhooks.collector.context import Context
 from hyperhooks.events import AfterUpdate, BeforeUpdate, Event, Hook, Root, Wake
 from hyperhooks.events.model import unwrap
@@ -98,15 +98,12 @@ class UnsavedHook(Hook):
     def _live(self, roots: list[Root]) -> Iterator[tuple[Weight, Tensor]]:
         """What is still part of a model: a merged adapter is not."""
         variables = self._scope() if len(roots) > 1 or self._bare else {}
-        # type(), since isinstance() wakes lazy proxies.
         labels = {
-            id(unwrap(value)): name
-            for name, value in reversed(list(variables.items()))
-            if issubclass(type(value), Module) and "_modules" in vars(value)
+            id(unwrap(value)): name for name, value in reversed(list(variables.items())) if is_built(value)
         }
         for root in roots:
             model = root.module
-            present = set(map(id, model.modules())) if model is not None else set()
+            present = set(map(id, parts_in(model))) if model is not None else set()
             label = labels.get(id(model), root.kind) if len(roots) > 1 else ""
             for param in root.parameters:
                 owner, tensor = param.owner(), param.tensor

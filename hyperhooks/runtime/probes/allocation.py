@@ -10,17 +10,19 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 from torch import Tensor
-from torch.compiler import is_compiling
 from torch.nn import Module
 from torch.nn.modules.module import (
     register_module_buffer_registration_hook,
     register_module_parameter_registration_hook,
 )
 
+from hyperhooks._torch.distributed import BROADCAST_WEIGHTS
+from hyperhooks._torch.modules import APPLY, named_parts, non_persistent_buffers, own_tensors, parts_in
+from hyperhooks._torch.tracing import is_compiling, transparent
 from hyperhooks.events.source import frames, is_library, source_line
 from hyperhooks.events.state import TensorsAllocated, TensorsCopied
 from hyperhooks.runtime.late_patches import when_imported
-from hyperhooks.runtime.patching import observe, transparent
+from hyperhooks.runtime.patching import observe
 
 if TYPE_CHECKING:
     from hyperhooks.runtime.core import Runtime
@@ -55,12 +57,7 @@ def _allocates(file: str, line: int) -> bool:
 
 
 def _members(modules: Iterable[Module]) -> list[tuple[Module, str, Tensor]]:
-    return [
-        (module, key, tensor)
-        for module in modules
-        for key, tensor in (*module._parameters.items(), *module._buffers.items())
-        if tensor is not None
-    ]
+    return [(module, key, tensor) for module in modules for key, tensor in own_tensors(module).items()]
 
 
 class _Probe:
@@ -76,18 +73,19 @@ class _Probe:
 
     def emptied(self, call: tuple[Module, bool], _: Module) -> None:
         module, recurse = call
-        self.allocated(_members(module.modules() if recurse else [module]), "to_empty")
+        self.allocated(_members(parts_in(module) if recurse else [module]), "to_empty")
 
     def materialized(self, call: tuple[Module, Any], _: None) -> None:
         """transformers gives empty memory to all that its checkpoint does not hold."""
         model, missing = call
-        unloaded = [
-            (module, key, tensor)
-            for name, module in model.named_modules()
-            for _, key, tensor in _members([module])
-            if key in module._non_persistent_buffers_set or f"{name}.{key}".lstrip(".") in missing
-        ]
-        self.allocated(unloaded, "from_pretrained")
+        with self._runtime.needed_for(TensorsAllocated):
+            unloaded = [
+                (module, key, tensor)
+                for name, module in named_parts(model)
+                for key, tensor in own_tensors(module).items()
+                if key in non_persistent_buffers(module) or f"{name}.{key}".lstrip(".") in missing
+            ]
+            self.allocated(unloaded, "from_pretrained")
 
     def registered(self, module: Module, key: str, tensor: Tensor) -> None:
         caller = next(frames(), None)
@@ -129,9 +127,10 @@ def install(runtime: Runtime) -> None:
             )
 
     observe(runtime, Module, "to_empty", lambda self, *, recurse=True, **_: (self, recurse), probe.emptied)
-    observe(runtime, Module, "_apply", lambda self, *_, **__: probe.copying(self), probe.copied)
-    if dist.is_available():
-        observe(runtime, dist, "_broadcast_coalesced", probe.broadcasting, probe.copied)
+    with runtime.needed_for(TensorsCopied):
+        observe(runtime, *APPLY.place(), lambda self, *_, **__: probe.copying(self), probe.copied)
+        if dist.is_available():
+            observe(runtime, *BROADCAST_WEIGHTS.place(), probe.broadcasting, probe.copied)
     runtime.on_stop(register_module_parameter_registration_hook(registering).remove)
     runtime.on_stop(register_module_buffer_registration_hook(registering).remove)
-    when_imported(runtime, {"transformers.modeling_utils": patch_transformers})
+    when_imported(runtime, {"transformers.modeling_utils": patch_transformers}, TensorsAllocated)

@@ -5,10 +5,12 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.compiler import is_compiling
 
+from hyperhooks._torch import Unavailable
+from hyperhooks._torch.autograd import RUN_BACKWARD, in_backward
+from hyperhooks._torch.tracing import is_compiling, transparent
 from hyperhooks.events import BackwardEnd, BackwardStart, Mode
-from hyperhooks.runtime.patching import in_backward, observe, replace, transparent
+from hyperhooks.runtime.patching import observe, replace
 
 if TYPE_CHECKING:
     from hyperhooks.runtime.core import Runtime
@@ -59,13 +61,25 @@ def install(runtime: Runtime) -> None:
         runtime.calls.end_backward()
         runtime.collector.release(may_stop=False)
 
-    observe(runtime, torch.autograd, "_engine_run_backward", before, after, failed)
-    observed = torch.autograd._engine_run_backward
+    def before_public(tensors: Any, *args: Any, **kwargs: Any) -> Mode | None:
+        if runtime.calls.in_backward:  # a function mode has called it again
+            return None
+        return before(tensors if isinstance(tensors, (list, tuple)) else [tensors], accumulate_grad=True)
+
+    try:
+        owner, name = RUN_BACKWARD.place()
+        observe(runtime, owner, name, before, after, failed)
+    except Unavailable:
+        # This misses only a script that imported the function by name before hyperhooks came.
+        owner, name = torch.autograd, "backward"
+        observe(runtime, owner, name, before_public, after, failed)
+        observe(runtime, owner, "grad", lambda *_, **__: before(()), after, failed)
+    observed = getattr(owner, name)
 
     @transparent
     def on_any_thread(*args: Any, **kwargs: Any) -> Any:
-        if not is_compiling() and kwargs.get("accumulate_grad"):
+        if not is_compiling() and kwargs.get("accumulate_grad", name == "backward"):
             runtime.claim_thread()
         return observed(*args, **kwargs)
 
-    replace(runtime, torch.autograd, "_engine_run_backward", on_any_thread)
+    replace(runtime, owner, name, on_any_thread)

@@ -17,19 +17,19 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.compiler import is_compiling
 
+from hyperhooks._torch.checkpoints import DISTRIBUTED, GATHER_STATE, READ_IN_PLACE, READERS, WRITERS
+from hyperhooks._torch.tracing import is_compiling, transparent
 from hyperhooks.events.source import source_line
 from hyperhooks.events.state import Contents, Entry, StateRead, StateSaved
 from hyperhooks.runtime.contents import read_contents, read_outline
 from hyperhooks.runtime.late_patches import when_imported
-from hyperhooks.runtime.patching import observe, replace, transparent
+from hyperhooks.runtime.patching import observe, replace
 from hyperhooks.runtime.stack import variables
 
 if TYPE_CHECKING:
     from hyperhooks.runtime.core import Runtime
 
-_DISTRIBUTED = "torch.distributed.checkpoint"
 # The public functions, and the argument that names the file.
 _PATH_ARGUMENTS = {
     ("torch.serialization", "save"): "f",
@@ -37,9 +37,9 @@ _PATH_ARGUMENTS = {
     ("safetensors.torch", "save_file"): "filename",
     ("lightning.fabric.utilities.cloud_io", "_atomic_save"): "filepath",
     ("lightning_fabric.utilities.cloud_io", "_atomic_save"): "filepath",
-    (f"{_DISTRIBUTED}.state_dict_saver", "save"): "checkpoint_id",
-    (f"{_DISTRIBUTED}.state_dict_saver", "async_save"): "checkpoint_id",
-    (f"{_DISTRIBUTED}.state_dict_loader", "load"): "checkpoint_id",
+    (f"{DISTRIBUTED}.state_dict_saver", "save"): "checkpoint_id",
+    (f"{DISTRIBUTED}.state_dict_saver", "async_save"): "checkpoint_id",
+    (f"{DISTRIBUTED}.state_dict_loader", "load"): "checkpoint_id",
 }
 _NEAREST_FRAMES = 12
 
@@ -68,7 +68,7 @@ def _path() -> str | None:
 
 def _is_one_piece() -> bool:
     """torch.distributed.checkpoint writes and reads each of its tensors with torch.save and torch.load."""
-    return any(module.startswith(_DISTRIBUTED) for module, _ in _callers())
+    return any(module.startswith(DISTRIBUTED) for module, _ in _callers())
 
 
 class Files:
@@ -157,37 +157,25 @@ def install(runtime: Runtime) -> Files:
         )
 
     def patch_saver(module: Any) -> None:
-        # Both `save` and `async_save` call it, on the training thread.
-        observe(
-            runtime,
-            module,
-            "_stateful_to_state_dict",
-            None,
-            lambda _, state: files.saved(state, "distributed"),
-        )
+        observe(runtime, *GATHER_STATE.place(), None, lambda _, state: files.saved(state, "distributed"))
 
     def patch_loader(module: Any) -> None:
         observe(runtime, module.DefaultLoadPlanner, "set_up_planner", files.note_stored)
-        observe(
-            runtime, module, "_load_state_dict", lambda state_dict, *_, **__: state_dict, files.read_in_place
-        )
+        observe(runtime, *READ_IN_PLACE.place(), lambda state_dict, *_, **__: state_dict, files.read_in_place)
 
     def patch_numpy(module: Any) -> None:
         observe(runtime, module, "write_array", lambda _, array, *__, **___: files.saved(array, "other"))
 
-    for name in ("_save", "_legacy_save"):
-        files.watch_writer(torch.serialization, name, saved_by_torch)
-    for name in ("_load", "_legacy_load"):
-        observe(runtime, torch.serialization, name, None, lambda _, value: files.read(value))
-    scripted = torch.jit._script.RecursiveScriptModule
+    with runtime.needed_for(StateSaved):
+        for writer in WRITERS:
+            files.watch_writer(*writer.place(), saved_by_torch)
+    with runtime.needed_for(StateRead):
+        for reader in READERS:
+            observe(runtime, *reader.place(), None, lambda _, value: files.read(value))
+    scripted = torch.jit.RecursiveScriptModule
     observe(runtime, scripted, "save", lambda module, *_, **__: files.saved(module, "other"))
-    when_imported(
-        runtime,
-        {
-            "safetensors.torch": patch_safetensors,
-            f"{_DISTRIBUTED}.state_dict_saver": patch_saver,
-            f"{_DISTRIBUTED}.state_dict_loader": patch_loader,
-            "numpy.lib.format": patch_numpy,
-        },
-    )
+    when_imported(runtime, {"safetensors.torch": patch_safetensors}, StateSaved, StateRead)
+    savers = {f"{DISTRIBUTED}.state_dict_saver": patch_saver, "numpy.lib.format": patch_numpy}
+    when_imported(runtime, savers, StateSaved)
+    when_imported(runtime, {f"{DISTRIBUTED}.state_dict_loader": patch_loader}, StateRead)
     return files

@@ -8,18 +8,13 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.nn.utils import clip_grad
 
-from hyperhooks.runtime.patching import observe, replace, transparent
+from hyperhooks._torch.tracing import transparent
+from hyperhooks._torch.training import CLIP_BY_NORM, undecorated_cell
+from hyperhooks.events import Clip
+from hyperhooks.runtime.patching import observe, replace
 
 if TYPE_CHECKING:
     from hyperhooks.runtime.core import Runtime
-
-
-def _inner_function(decorated: Any) -> Any:
-    """The cell in which torch's no-grad decorator keeps the real function.
-
-    Patching there also reaches scripts that imported the function by name before we came.
-    """
-    return decorated.__closure__[decorated.__code__.co_freevars.index("func")]
 
 
 def _with_list(function: Callable[..., None]) -> Callable[..., None]:
@@ -42,10 +37,9 @@ def install(runtime: Runtime) -> None:
     def by_value(parameters: list[Tensor], clip_value: float, foreach: Any = None) -> None:
         by_norm(parameters, clip_value, None)
 
-    for function, before in (
-        (clip_grad._clip_grads_with_norm_, by_norm),
-        (clip_grad.clip_grad_value_, by_value),
-    ):
-        cell = _inner_function(function)
-        observe(runtime, cell, "cell_contents", before)
-        replace(runtime, cell, "cell_contents", _with_list(cell.cell_contents))
+    with runtime.needed_for(Clip):
+        for function, before in ((CLIP_BY_NORM.get(), by_norm), (clip_grad.clip_grad_value_, by_value)):
+            # Patching there also reaches scripts that imported the function by name before we came.
+            cell = undecorated_cell(function)
+            observe(runtime, cell, "cell_contents", before)
+            replace(runtime, cell, "cell_contents", _with_list(cell.cell_contents))

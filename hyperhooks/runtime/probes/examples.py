@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping
-from itertools import islice
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import get_worker_info
-from torch.utils.data._utils.fetch import _BaseDatasetFetcher
 
+from hyperhooks._torch.tracing import transparent
+from hyperhooks._torch.training import NEW_FETCHER
 from hyperhooks.events.examples import Examples
-from hyperhooks.runtime.patching import observe, transparent
+from hyperhooks.objects import first_items
+from hyperhooks.runtime.patching import observe
 
 if TYPE_CHECKING:
     from hyperhooks.runtime.core import Runtime
@@ -28,10 +29,9 @@ def _announce(runtime: Runtime, examples: Any) -> None:
         names = {
             str(name)
             for example in examples[:_MOST_EXAMPLES]
-            if isinstance(example, Mapping)
-            # A lazy mapping would load its values, so only a dict's are looked at.
-            for name in islice(example, _MOST_EXAMPLES)
-            if type(example) is not dict or example[name] is not None
+            if issubclass(type(example), Mapping)
+            for name, value in first_items(example, _MOST_EXAMPLES)
+            if value is not None
         }
         runtime.emit(Examples(*runtime.steps.upcoming(), len(examples), frozenset(names)))
 
@@ -58,4 +58,5 @@ def install(runtime: Runtime) -> None:
         # The fetcher is torch's own and lasts one pass, so the user's loader is left as it is.
         fetcher.collate_fn = watched
 
-    observe(runtime, _BaseDatasetFetcher, "__init__", before, after)
+    with runtime.needed_for(Examples):
+        observe(runtime, *NEW_FETCHER.place(), before, after)

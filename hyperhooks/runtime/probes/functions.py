@@ -6,13 +6,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch._C._dynamo.eval_frame import get_eval_frame_callback
-from torch.compiler import is_compiling
-from torch.overrides import TorchFunctionMode
 
+from hyperhooks._torch.modes import function_modes, require_function_modes
+from hyperhooks._torch.tracing import frame_callback, is_being_traced, is_compiling, transparent
 from hyperhooks.events import Detail, FunctionCall, FunctionReturn, Mode, Root
-from hyperhooks.runtime.lens import Lens
-from hyperhooks.runtime.patching import is_being_traced, transparent
+from hyperhooks.runtime.lens import Lens, OwnFunctionMode, allows_function_modes
 
 if TYPE_CHECKING:
     from hyperhooks.runtime.core import Runtime
@@ -22,8 +20,9 @@ _QUERIES = frozenset(
 )
 
 
-class _Watcher(TorchFunctionMode):
+class _Watcher(OwnFunctionMode):
     def __init__(self, runtime: Runtime) -> None:
+        super().__init__()
         self.runtime = runtime
         self.mode: Mode | None = None
 
@@ -33,7 +32,7 @@ class _Watcher(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         runtime = self.runtime
-        if is_compiling() or self.mode is None or runtime.busy or get_eval_frame_callback() is not None:
+        if is_compiling() or self.mode is None or runtime.busy or frame_callback() is not None:
             return func(*args, **kwargs)
         if getattr(func, "__name__", "") in _QUERIES:
             return func(*args, **kwargs)
@@ -62,15 +61,10 @@ class FunctionLens(Lens):
 
     def __init__(self, runtime: Runtime) -> None:
         self._watcher = _Watcher(runtime)
-        self._pushed = False
         self._outer: list[Mode | None] = []
 
     def allows(self, root: Root) -> bool:
-        # Any function mode turns off attention's fused path for evaluation, which gives other last bits.
-        attention = (
-            module for _, module in root.named_modules() if isinstance(module, torch.nn.MultiheadAttention)
-        )
-        return not root.compiled and all(module.training for module in attention)
+        return allows_function_modes(root)
 
     def enter(self, mode: Mode, wanted: bool) -> None:
         self._outer.append(self._watcher.mode)
@@ -79,8 +73,8 @@ class FunctionLens(Lens):
     def leave(self, mode: Mode, failed: bool) -> None:
         outer = self._outer.pop() if self._outer else None
         # A mode of the user's own is popped blindly, so ours may outlast the call only if it is alone.
-        alone = torch._C._len_torch_function_stack() == self._pushed
         lasting = self._watcher.mode if mode is Mode.TRAIN else outer
+        alone = lasting is None or all(isinstance(other, OwnFunctionMode) for other in function_modes())
         self._switch(lasting if (alone and not failed) or mode is Mode.REPLAY else None)
 
     def close(self) -> None:
@@ -91,22 +85,12 @@ class FunctionLens(Lens):
 
     def _switch(self, mode: Mode | None) -> None:
         self._watcher.mode = mode
-        if mode is not None and not self._pushed:
-            torch._C._push_on_torch_function_stack(self._watcher)
-            self._pushed = True
-        elif mode is None and self._pushed:
-            # While torch runs a function for the mode, it is off the stack; then a later call removes it.
-            stack = [
-                torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())
-            ]
-            for other in reversed(stack):
-                if other is self._watcher:
-                    self._pushed = False
-                else:
-                    torch._C._push_on_torch_function_stack(other)
+        self._watcher.switch(mode is not None)
 
 
 def install(runtime: Runtime) -> None:
-    lens = FunctionLens(runtime)
-    runtime.calls.lenses.append(lens)
-    runtime.on_stop(lens.close)
+    with runtime.needed_for(FunctionCall, FunctionReturn):
+        require_function_modes()
+        lens = FunctionLens(runtime)
+        runtime.calls.lenses.append(lens)
+        runtime.on_stop(lens.close)

@@ -6,8 +6,9 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
+from torch.utils.data import DataLoader
 
+from hyperhooks._torch.training import NEXT_BATCH, batches_handed_out
 from hyperhooks.events import Batch, LoaderStart
 from hyperhooks.runtime.patching import observe
 
@@ -19,6 +20,7 @@ def install(runtime: Runtime) -> None:
     loaders: weakref.WeakKeyDictionary[Any, Callable[[], DataLoader[Any] | None]] = (
         weakref.WeakKeyDictionary()
     )
+    iterators: Any = ()
 
     def starting(loader: DataLoader[Any]) -> DataLoader[Any]:
         runtime.calls.close_lenses()
@@ -30,26 +32,24 @@ def install(runtime: Runtime) -> None:
 
     def started(loader: DataLoader[Any], iterator: Any) -> None:
         stopped_forking(loader)
-        if isinstance(iterator, _BaseDataLoaderIter):
+        if issubclass(type(iterator), iterators):
             # In `for batch in DataLoader(...)` nothing else holds it. A persistent one holds its iterator.
             loaders[iterator] = weakref.ref(loader) if loader.persistent_workers else lambda: loader
         runtime.emit(LoaderStart(*runtime.steps.upcoming(), loader))
 
-    def before_batch(iterator: _BaseDataLoaderIter) -> _BaseDataLoaderIter:
+    def before_batch(iterator: Any) -> Any:
         runtime.calls.close_lenses()
         runtime.steps.show_phase("data")
         return iterator
 
-    def handed_out(iterator: _BaseDataLoaderIter, batch: Any) -> None:
+    def handed_out(iterator: Any, batch: Any) -> None:
         loader = loaders[iterator]() if iterator in loaders else None
-        runtime.emit(Batch(*runtime.steps.upcoming(), loader, iterator._num_yielded - 1, batch))
+        with runtime.needed_for(Batch):
+            runtime.emit(Batch(*runtime.steps.upcoming(), loader, batches_handed_out(iterator) - 1, batch))
 
     observe(runtime, DataLoader, "__iter__", starting, started, stopped_forking)
-    observe(
-        runtime,
-        _BaseDataLoaderIter,
-        "__next__",
-        before_batch,
-        handed_out,
-        lambda _: runtime.steps.show_phase("between"),
-    )
+    with runtime.needed_for(Batch):
+        iterators, name = NEXT_BATCH.place()
+        observe(
+            runtime, iterators, name, before_batch, handed_out, lambda _: runtime.steps.show_phase("between")
+        )

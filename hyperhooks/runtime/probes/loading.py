@@ -10,6 +10,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from hyperhooks._torch.checkpoints import DISTRIBUTED, MAKE_OPTIMIZER_STATE
 from hyperhooks.events.source import frames, source_line
 from hyperhooks.events.state import OptimizerLoaded, SchedulerMade, WeightsLoaded
 from hyperhooks.runtime.late_patches import when_imported
@@ -32,7 +33,7 @@ def _is_moving_to_device() -> bool:
 
 def _hide_dry_step(runtime: Runtime, module: Any) -> None:
     """torch.distributed.checkpoint makes an optimizer's state by a step at rate 0, which is no training."""
-    original = module._init_optim_state
+    original = MAKE_OPTIMIZER_STATE.get()
 
     @functools.wraps(original)
     def unseen(*args: Any, **kwargs: Any) -> Any:
@@ -44,7 +45,7 @@ def _hide_dry_step(runtime: Runtime, module: Any) -> None:
         finally:
             runtime.busy = runtime.stopped
 
-    replace(runtime, module, "_init_optim_state", unseen)
+    replace(runtime, *MAKE_OPTIMIZER_STATE.place(), unseen)
 
 
 def install(runtime: Runtime) -> None:
@@ -84,10 +85,6 @@ def install(runtime: Runtime) -> None:
         receiver,
         lambda made, _: runtime.emit(SchedulerMade(*stamp(), made)),
     )
-    when_imported(
-        runtime,
-        {
-            "transformers.modeling_utils": patch_transformers,
-            "torch.distributed.checkpoint.state_dict": functools.partial(_hide_dry_step, runtime),
-        },
-    )
+    when_imported(runtime, {"transformers.modeling_utils": patch_transformers}, WeightsLoaded)
+    dry_step = {f"{DISTRIBUTED}.state_dict": functools.partial(_hide_dry_step, runtime)}
+    when_imported(runtime, dry_step, OptimizerLoaded)

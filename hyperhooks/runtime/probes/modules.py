@@ -11,18 +11,19 @@ from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch._C._dynamo.eval_frame import get_eval_frame_callback
-from torch.compiler import is_compiling
 from torch.nn import Module
 
-from hyperhooks.runtime.patching import never_compiled, replace, transparent
+from hyperhooks._torch.autograd import next_node_number
+from hyperhooks._torch.modules import parameters_in
+from hyperhooks._torch.tracing import frame_callback, is_compiling, never_compiled, transparent
+from hyperhooks.runtime.patching import replace
 
 if TYPE_CHECKING:
     from hyperhooks.runtime.core import Runtime
 
 
 def _has_weights(module: Module) -> bool:
-    return any(parameter.requires_grad for parameter in module.parameters())
+    return any(parameter.requires_grad for parameter in parameters_in(module))
 
 
 def install(runtime: Runtime) -> None:
@@ -40,8 +41,16 @@ def install(runtime: Runtime) -> None:
     @transparent
     def call(module: Module, /, *args: Any, **kwargs: Any) -> Any:
         # The callback is set between the graphs of a compiled region.
-        if is_compiling() or calls.blind or runtime.busy or get_eval_frame_callback() is not None:
+        if is_compiling() or runtime.busy or frame_callback() is not None:
             return original(module, *args, **kwargs)
+        if calls.blind:
+            if (spans := calls.spans) is None or get_ident() != runtime.thread:
+                return original(module, *args, **kwargs)
+            # This is all that a steady step pays for a module. With it, the graph tells where a NaN was born.
+            first = next_node_number()
+            output = original(module, *args, **kwargs)
+            spans.append((first, next_node_number(), id(module)))
+            return output
         if get_ident() != runtime.thread and not may_enter(module):
             return original(module, *args, **kwargs)
         visit = shield(calls.enter, module, args, kwargs)

@@ -3,19 +3,34 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.eval_frame import get_eval_frame_callback
-from torch.autograd import _get_sequence_nr
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from hyperhooks._torch.autograd import (
+    NODE_NUMBER,
+    backward_task,
+    is_outside_function,
+    keeps_graph,
+    next_node_number,
+    node_number,
+    running_node,
+)
+from hyperhooks._torch.lookup import require
+from hyperhooks._torch.modes import PassiveMode, require_dispatch_modes
+from hyperhooks._torch.operators import (
+    COLLECTIVE_NAMESPACES,
+    VALUELESS,
+    bare_call,
+    schema_of,
+    written_arguments,
+)
+from hyperhooks._torch.tracing import frame_callback, never_compiled
 from hyperhooks.events import Detail, Mode, Root
-from hyperhooks.events.operators import LOSS_CODE, Lines, Operator, Site, calling_lines
+from hyperhooks.events.operators import LOSS_CODE, Lines, Operator, Site, calling_lines, recorded_site
 from hyperhooks.runtime.lens import Lens
-from hyperhooks.runtime.patching import never_compiled
 from hyperhooks.tensors.measure import local
 from hyperhooks.tensors.nested import flatten
 from hyperhooks.tensors.unwrap import readable, unobserved
@@ -23,18 +38,11 @@ from hyperhooks.tensors.unwrap import readable, unobserved
 if TYPE_CHECKING:
     from hyperhooks.runtime.core import Runtime
 
-COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "c10d_functional", "_dtensor", "symm_mem")
 # Their results are not values yet, or not at all.
 _SILENT_NAMESPACES = (*COLLECTIVE_NAMESPACES, "profiler", "prim", "fsdp")
-_SILENT_OPERATORS = (
-    *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),
-    *("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "_local_scalar_dense", "record_stream"),
-)
 _MOST_NODES = 1_000_000
 _NO_LINES = Lines()
-_graph_task, _current_node = torch._C._current_graph_task_id, torch._C._current_autograd_node
 _is_grad_enabled = torch.is_grad_enabled
-_is_outside_function = torch._C._is_fwd_grad_enabled  # `autograd.Function.forward` turns that off
 _new = tuple.__new__  # a third of the cost of calling a named tuple's class
 
 
@@ -52,22 +60,18 @@ _traits: dict[int, _Traits] = {}  # by id, since an operator's hash is Python co
 
 
 def _study(function: Any) -> _Traits:
-    schema = getattr(function, "_schema", None)
+    schema = schema_of(function)
     if schema is None:  # a higher-order operator, such as flex_attention
         return _traits.setdefault(id(function), _Traits(function, function, function.name(), True, ()))
     namespace, _, name = schema.name.partition("::")
     silent = (
         namespace in _SILENT_NAMESPACES
-        or name in _SILENT_OPERATORS
+        or name in VALUELESS
         or function.is_view
         or torch.Tag.inplace_view in function.tags
     )
-    written = tuple(
-        (index, argument.name)
-        for index, argument in enumerate(schema.arguments)
-        if argument.alias_info is not None and argument.alias_info.is_write and not silent
-    )
-    run, name = (function._op, name) if namespace == "aten" else (function, schema.name)
+    written = () if silent else written_arguments(function)
+    run, name = (bare_call(function), name) if namespace == "aten" else (function, schema.name)
     return _traits.setdefault(id(function), _Traits(function, run, name, not silent, written))
 
 
@@ -75,36 +79,6 @@ def _copy(tensor: Tensor) -> Tensor | None:
     with unobserved():
         values = readable(local(tensor))
         return None if values is None else values.clone()
-
-
-class PassiveMode(TorchDispatchMode):
-    """A dispatch mode under which compiled code is still compiled, and runs as it would have."""
-
-    supports_higher_order_operators = True
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # `never_compiled` does that, without a wrapper on every call
-
-    def switch(self, on: bool) -> None:
-        """It goes beneath the user's own modes, which pop whatever is on top when they end."""
-        stack = [
-            torch._C._pop_torch_dispatch_stack(None) for _ in range(torch._C._len_torch_dispatch_stack())
-        ]
-        for mode in [self] * on + [mode for mode in reversed(stack) if mode is not self]:
-            torch._C._push_on_torch_dispatch_stack(mode)
-
-    @contextlib.contextmanager
-    def on(self) -> Iterator[None]:
-        self.switch(True)
-        try:
-            yield
-        finally:
-            self.switch(False)
 
 
 class _Watcher(PassiveMode):
@@ -137,12 +111,12 @@ class _Watcher(PassiveMode):
         kwargs = kwargs or {}
         runtime = self.runtime
         idle = self.mode is None or runtime.busy or runtime.replaying != self._for_replay
-        if idle or get_eval_frame_callback() is not None:
+        if idle or frame_callback() is not None:
             return func(*args, **kwargs)
         _, run, name, computes, written = _traits.get(id(func)) or _study(func)
         if not computes:
             # Half of all operators are views. Only the node that one may have made needs a place.
-            if _is_grad_enabled() or not _is_outside_function():
+            if _is_grad_enabled() or not is_outside_function():
                 runtime.shield(self._place, name, self.mode)
             return run(*args, **kwargs)
         overwritten = runtime.shield(self._overwritten, written, args, kwargs) if written else ()
@@ -167,37 +141,39 @@ class _Watcher(PassiveMode):
 
     def _place(self, operator: str, mode: Mode) -> tuple[Mode, Site | None, str | None]:
         """The running operator's mode, its site, and in backward its node's name."""
-        task = _graph_task()
+        task = backward_task()
         if task == -1:
             return mode, self._forward_site(operator, self._sites, None), None
-        node = _current_node()
+        node = running_node()
         inner = self._recomputing_task not in (-1, task) and self._recomputed_sites
-        site = None if node is None else (inner or self._sites).get(node._sequence_nr())
+        site = None if node is None else (inner or self._sites).get(node_number(node))
         if (self.runtime.calls.stack or _is_grad_enabled()) and self._is_recomputing():
             self._recomputing_task = task if self._recomputing_task == -1 else self._recomputing_task
             site = self._forward_site(operator, self._recomputed_sites, site)
             return mode if mode is Mode.REPLAY else Mode.RECOMPUTE, site, None
         if site is not None and _is_grad_enabled():  # it builds a graph, as for a penalty
-            self._sites.setdefault(_get_sequence_nr() - 1, site)
+            self._sites.setdefault(next_node_number() - 1, site)
         return mode, site, "backward" if node is None else node.name().rpartition("::")[2]
 
     def _is_recomputing(self) -> bool:
         stack = self.runtime.calls.stack
-        if stack and (stack[-1].mode is Mode.RECOMPUTE or not _is_outside_function()):
+        if stack and (stack[-1].mode is Mode.RECOMPUTE or not is_outside_function()):
             return True
-        return _is_grad_enabled() and not torch._C._autograd._get_current_graph_task_keep_graph()
+        return _is_grad_enabled() and not keeps_graph()
 
     def _forward_site(self, operator: str, sites: dict[int, Site], around: Site | None) -> Site | None:
         stack = self.runtime.calls.stack
         if stack:
             self.root, module = stack[-1].root, stack[-1].name
+        elif (recorded := recorded_site()) is not None:
+            self.root, module = recorded.root, recorded.module
         else:
             module = LOSS_CODE if around is None else around.module
         if self.root is None:
             return None
         site = _new(Site, (self.root, module, operator, calling_lines() if self._lines else _NO_LINES))
         # Autograd has made this operator's node already. Later operators that make none must not claim it.
-        sites.setdefault(_get_sequence_nr() - 1, site)
+        sites.setdefault(next_node_number() - 1, site)
         return site
 
 
@@ -252,8 +228,17 @@ class OperatorLens(Lens):
             self._watcher.switch(self._on)
 
 
+def _try_out() -> None:
+    """Inside a dispatch mode, a missing name could no longer be told from a failure of the operator."""
+    require_dispatch_modes()
+    require(backward_task, running_node, next_node_number, keeps_graph)
+    _study(torch.ops.aten.add_.Tensor)
+    NODE_NUMBER.get()
+
+
 def watching_replay(runtime: Runtime) -> contextlib.AbstractContextManager[None]:
     """A replay is seen whole, with its backward, by a watcher of its own."""
+    _try_out()
     watcher = _Watcher(runtime)
     watcher.listen(Mode.REPLAY)
     return watcher.on()
@@ -261,6 +246,8 @@ def watching_replay(runtime: Runtime) -> contextlib.AbstractContextManager[None]
 
 def install(runtime: Runtime) -> None:
     if not any(isinstance(lens, OperatorLens) for lens in runtime.calls.lenses):
-        lens = OperatorLens(runtime)
-        runtime.calls.lenses.append(lens)
-        runtime.on_stop(lens.close)
+        with runtime.needed_for(Operator):
+            _try_out()
+            lens = OperatorLens(runtime)
+            runtime.calls.lenses.append(lens)
+            runtime.on_stop(lens.close)

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from torch.compiler import is_compiling
-from torch.optim import Optimizer
+from torch.optim import Optimizer, Rprop
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from hyperhooks._torch.tracing import is_being_traced, is_compiling, transparent
+from hyperhooks._torch.training import is_last_step_hook
 from hyperhooks.events.source import source_line
-from hyperhooks.runtime.patching import is_being_traced, observe, transparent
+from hyperhooks.runtime.patching import observe
 
 if TYPE_CHECKING:
     from hyperhooks.runtime.core import Runtime
@@ -30,10 +31,17 @@ class _Stepping:
     updates: bool = False
 
 
+def _has_torchs_step(optimizer: Optimizer) -> bool:
+    """Another step may skip or clean bad gradients. So does Rprop, which takes only their sign."""
+    home = str(getattr(type(optimizer).step, "__module__", ""))
+    return home.startswith("torch.optim.") and not isinstance(optimizer, Rprop)
+
+
 class _Probe:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._current: _Stepping | None = None
+        self.pre_hook: object = None
 
     def before(self, optimizer: Optimizer, args: Any, kwargs: Any, frame: FrameType) -> Arguments | None:
         runtime = self._runtime
@@ -68,7 +76,9 @@ class _Probe:
     def _announce(self, current: _Stepping) -> None:
         if not current.announced:
             current.announced = True
-            current.updates = self._runtime.updates.before_update(current.optimizer)
+            optimizer = current.optimizer
+            applies = _has_torchs_step(optimizer) and is_last_step_hook(self.pre_hook, optimizer)
+            current.updates = self._runtime.updates.before_update(optimizer, applies)
 
     def _wrap(self, closure: Callable[..., Any], current: _Stepping) -> Callable[..., Any]:
         runtime = self._runtime
@@ -114,6 +124,7 @@ def install(runtime: Runtime) -> None:
     def made(optimizer: Optimizer, _: None) -> None:
         runtime.updates.register(optimizer, source_line(own_code=True))
 
+    probe.pre_hook = before_step
     runtime.on_stop(register_optimizer_step_pre_hook(before_step).remove)
     runtime.on_stop(register_optimizer_step_post_hook(after_step).remove)
     observe(runtime, Optimizer, "__init__", lambda optimizer, /, *args, **kwargs: optimizer, made)

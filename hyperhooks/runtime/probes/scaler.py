@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from hyperhooks._torch.training import loss_scale_of
 from hyperhooks.runtime.patching import observe
 from hyperhooks.runtime.updates import inner_optimizer
 
@@ -18,7 +19,7 @@ def install(runtime: Runtime) -> None:
     updates = runtime.updates
 
     def scaled(scaler: GradScaler, _: Any) -> None:
-        updates.next_scale = scaler._scale
+        updates.next_scale = loss_scale_of(scaler)
 
     def concerned(scaler: GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Optimizer | None:
         optimizer = inner_optimizer(optimizer)

@@ -5,14 +5,15 @@ These functions run outside compiled graphs, so watching them changes no graph.
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from hyperhooks._torch import distributed as insides
+from hyperhooks._torch.autograd import in_backward
 from hyperhooks.events.ranks import BlockCall, BlockReturn, GroupEnd, LocalGradients, LocalShare
-from hyperhooks.runtime.patching import in_backward, observe
+from hyperhooks.runtime.patching import observe
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -30,13 +31,11 @@ def install_group_end(runtime: Runtime, then: Callable[[], None]) -> None:
             finally:
                 then()
 
-    observe(runtime, sys.modules["torch.distributed.distributed_c10d"], "_update_default_pg", before)
+    with runtime.needed_for(GroupEnd):
+        observe(runtime, *insides.SET_DEFAULT_GROUP.place(), before)
 
 
 def install_fsdp(runtime: Runtime) -> None:
-    groups = sys.modules["torch.distributed.fsdp._fully_shard._fsdp_param_group"]
-    states = sys.modules["torch.distributed.fsdp._fully_shard._fsdp_state"]
-
     def place(module: Any) -> Any:
         training = runtime.steps.saw_call and not (runtime.steps.updated or in_backward())
         return runtime.models.node(module) if training else None
@@ -46,18 +45,23 @@ def install_fsdp(runtime: Runtime) -> None:
             runtime.emit(BlockCall(*runtime.steps.stamp(), node.root, node.name, (*args, *kwargs.values())))
 
     def leaving(state: Any, output: Any) -> None:
-        if (node := place(state._modules[-1])) is not None:
-            runtime.emit(BlockReturn(*runtime.steps.stamp(), node.root, node.name, output))
+        with runtime.needed_for(BlockReturn):
+            if (node := place(insides.block_modules(state)[-1])) is not None:
+                runtime.emit(BlockReturn(*runtime.steps.stamp(), node.root, node.name, output))
 
     def reducing(parameters: Sequence[Any], gradients: Sequence[Tensor], *args: Any, **kwargs: Any) -> None:
-        places = [(runtime.models.node(p._module_info.module), p._module_info.param_name) for p in parameters]
+        places = []
+        with runtime.needed_for(LocalGradients):
+            homes = map(insides.parameter_home, parameters)
+            places = [(runtime.models.node(home.module), home.param_name) for home in homes]
         if places and (first := places[0][0]) is not None:
             names = [f"{node.name if node else ''}.{key}".lstrip(".") for node, key in places]
             runtime.emit(LocalGradients(*runtime.steps.stamp(), first.root, names, gradients))
 
-    observe(runtime, groups.FSDPParamGroup, "pre_forward", entering)
-    observe(runtime, states.FSDPState, "_register_pre_backward_hook", leaving)
-    observe(runtime, groups, "foreach_reduce", reducing)
+    with runtime.needed_for(BlockCall, BlockReturn, LocalGradients):
+        observe(runtime, *insides.ENTER_BLOCK.place(), entering)
+        observe(runtime, *insides.LEAVE_BLOCK.place(), leaving)
+        observe(runtime, *insides.REDUCE_BLOCK.place(), reducing)
 
 
 def install_redistribution(runtime: Runtime) -> None:
@@ -67,8 +71,9 @@ def install_redistribution(runtime: Runtime) -> None:
         if in_pass and any(old != new and not old.is_replicate() for old, new in moves):
             runtime.emit(LocalShare(*runtime.steps.stamp(), local_tensor))
 
-    for name in ("_redistribute", "_api"):  # the second has imported the function by name
-        observe(runtime, sys.modules[f"torch.distributed.tensor.{name}"], "redistribute_local_tensor", before)
+    with runtime.needed_for(LocalShare):
+        for name in insides.REDISTRIBUTE:
+            observe(runtime, *name.place(), before)
 
 
 def install_flat_fsdp(runtime: Runtime) -> None:
@@ -76,5 +81,6 @@ def install_flat_fsdp(runtime: Runtime) -> None:
         if (gradient := handle.flat_param.grad) is not None:
             runtime.emit(LocalShare(*runtime.steps.stamp(), gradient))
 
-    for name in ("_reduce_grad", "_reduce_grad_no_shard"):
-        observe(runtime, sys.modules["torch.distributed.fsdp._runtime_utils"], name, before)
+    with runtime.needed_for(LocalShare):
+        for name in insides.REDUCE_FLAT:
+            observe(runtime, *name.place(), before)

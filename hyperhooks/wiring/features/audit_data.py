@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from hyperhooks.events import Hook
+from hyperhooks.objects import class_attribute
 from hyperhooks.runtime.stack import objects_in_scope
 from hyperhooks.wiring.features import Setup
 
 
 def _tokenizers_in_scope() -> list[Any]:
-    return [item for item in objects_in_scope() if hasattr(type(item), "special_tokens_map")]
+    return [item for item in objects_in_scope() if class_attribute(item, "special_tokens_map") is not None]
 
 
 def hooks(setup: Setup) -> list[Hook]:

@@ -10,6 +10,7 @@ from hyperhooks.hooks.gradients import GradientHook
 from hyperhooks.hooks.series import SeriesHook
 from hyperhooks.hooks.setup import SetupHook
 from hyperhooks.hooks.stats import SpotCheckHook
+from hyperhooks.objects import class_name, setting
 from hyperhooks.runtime.stack import objects_in_scope
 from hyperhooks.wiring.features import Setup
 
@@ -18,7 +19,8 @@ def _processors_in_scope() -> list[Any]:
     return [
         item
         for item in objects_in_scope()
-        if type(item).__name__.endswith(("Tokenizer", "TokenizerFast", "TokenizersBackend", "Processor"))
+        if class_name(item).endswith(("Tokenizer", "TokenizerFast", "TokenizersBackend", "Processor"))
+        and any(setting(item, name) is not None for name in ("name_or_path", "_name_or_path", "tokenizer"))
     ]
 
 

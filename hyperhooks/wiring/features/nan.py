@@ -1,4 +1,4 @@
-"""Where a NaN was born: by replay in the default mode, and by tracing every step with the preset `nan`."""
+"""Where a NaN was born: from a tape in the default mode, and by tracing every step with the preset `nan`."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ from hyperhooks.wiring.features import Setup
 def hooks(setup: Setup) -> list[Hook]:
     if not (setup.defaults or setup.has("nan")):
         return []
+    from hyperhooks.hooks.nan.evidence import Evidence
     from hyperhooks.hooks.nan.hook import NanHook
     from hyperhooks.hooks.nan.tracing_hook import TracingNanHook
-    from hyperhooks.runtime.probes import loss_code
+    from hyperhooks.runtime.probes import taping
 
-    setup.runtime.shield(loss_code.install, setup.runtime)
+    setup.runtime.shield(taping.install, setup.runtime)
     kind = TracingNanHook if setup.has("nan") else NanHook
-    return [kind(setup.settings.overflow_nums, setup.settings.overflow_mb)]
+    return [kind(Evidence(setup.settings.nan_saves, setup.settings.overflow_mb))]

@@ -111,7 +111,7 @@ class AttendedPadding(PassCheck):
             return
         elif not any(self._padding(ids, tokens) for tokens in inputs for ids in (tokens.ids, tokens.ids.T)):
             context.skip("the first batches had no padding")
-        elif self.watch.look_inside(seen, context):
+        elif self.watch.look_inside(seen):
             self._looked = True
             self._judge_attention(seen, context)
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from hyperhooks._torch.autograd import is_custom
 from hyperhooks.collector.context import Context
 from hyperhooks.events import BackwardEnd
 from hyperhooks.findings import Code, Finding, Severity
@@ -41,7 +42,7 @@ class LabelShift(PassCheck):
 
     def judge(self, seen: Pass, event: BackwardEnd, context: Context) -> None:
         if not self._predicts_next and self._needs_a_look(seen):
-            self.watch.look_inside(seen, context)
+            self.watch.look_inside(seen)
         # Heads that predict further ahead may each have a backward of their own, after one forward.
         found = lineups(seen) if seen.calls else line_up(self._tokens, seen.targets)
         self._tokens = token_inputs(seen) or self._tokens
@@ -147,9 +148,7 @@ def _has_own_causal_loss(lineup: Lineup) -> bool:
 
 def _has_unseen_loss(seen: Pass) -> bool:
     """A fused kernel may hold the loss on the next token."""
-    return not seen.compiled and any(
-        "Entropy" in graph.kind(node) and graph.is_opaque(node) for node in seen.nodes
-    )
+    return not seen.compiled and any("Entropy" in graph.kind(node) and is_custom(node) for node in seen.nodes)
 
 
 def _shifted_field(seen: Pass, tokens: Tokens, shift: int) -> str | None:

@@ -61,7 +61,7 @@ class Packing(PassCheck):
             context.skip("no positions restart within a row of the first batches")
 
     def _judge_documents(self, seen: Pass, name: str, numbers: np.ndarray, context: Context) -> None:
-        if not self.watch.look_inside(seen, context):
+        if not self.watch.look_inside(seen):
             context.skip(
                 COMPILED if seen.compiled else "the model's attention was not seen on a packed batch"
             )

@@ -6,17 +6,16 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from hyperhooks.collector.context import Context
 from hyperhooks.events import Detail, Mode, Param, RootCall, RootReturn
 from hyperhooks.hooks.audit.flow.trace import Cut, Origin, Trace
-from hyperhooks.hooks.audit.second_look import CannotRepeatError, copied, repeat, require_one_rank
 from hyperhooks.hooks.modalities import USUAL_MODALITY_FIELDS, is_given
 from hyperhooks.tensors.nested import flatten
 
 _MOST_PASSES = 16
-_MOST_REPEATS = 4
 _MOST_CALLS = 64
 """In one pass. A validation may come between two training passes."""
+_COMPILED = "the model is compiled; run its first steps with TORCHDYNAMO_DISABLE=1 to learn why"
+_FUSED = "tracing would take a MultiheadAttention in eval mode off its fused path, and so change the result"
 
 
 def _is_modality(name: str, value: object) -> bool:
@@ -40,7 +39,6 @@ class Evidence:
         """Kinds of batch, each as the fields that it gives."""
         self._saw_training = False
         self._unseen_since = Origin()
-        self._repeated_outputs: list[Origin] = []
 
     def wants(self) -> Detail:
         return Detail.MODULES | Detail.FUNCTIONS if self.trace and self._calls < _MOST_CALLS else Detail.NONE
@@ -58,7 +56,7 @@ class Evidence:
             self.trace = Trace(suspects)
         self._calls, self._saw_training, self._unseen_since = 0, False, Origin()
 
-    def note_call(self, event: RootCall, context: Context) -> None:
+    def note_call(self, event: RootCall) -> None:
         self._calls += 1
         if self._calls > _MOST_CALLS:
             return
@@ -74,8 +72,8 @@ class Evidence:
             for name, value in fields.items() if event.mode is Mode.TRAIN and not event.call.name else ():
                 if _is_modality(name, value):
                     trace.mark_input(name, value)
-        elif (event.mode is Mode.TRAIN or event.module.training) and self._calls <= _MOST_REPEATS:
-            self._look_again(event, trace, context)
+        elif event.mode is Mode.TRAIN or event.module.training:
+            self.blind_spot = _COMPILED if event.call.root.compiled else _FUSED
 
     def _bridge(self, event: RootCall, trace: Trace) -> None:
         """Code that runs before the first training call cannot be seen, even if it follows a tower's call.
@@ -98,34 +96,8 @@ class Evidence:
     def note_return(self, event: RootReturn) -> None:
         if (trace := self.trace) is None:
             return
-        tensors = [tensor for _, tensor in flatten(event.output)]
-        for tensor, origin in zip(tensors, self._repeated_outputs, strict=False):
-            trace.mark(tensor, origin)
-        self._repeated_outputs = []
         if event.mode is Mode.EVAL and event.module.training:
-            self._unseen_since.add(trace.origin_of(tensors))
-
-    def _look_again(self, event: RootCall, trace: Trace, context: Context) -> None:
-        try:
-            require_one_rank(context.run)
-            args, kwargs = copied(event.args), copied(event.kwargs)
-            for (_, real), (_, copy) in zip(
-                flatten((event.args, event.kwargs)), flatten((args, kwargs)), strict=False
-            ):
-                if trace.find(real) is not None:
-                    trace.mark(copy, trace.origin_of([real]))
-            for name, value in kwargs.items():
-                if _is_modality(name, value):
-                    trace.mark_input(name, value)
-            output = repeat(event, args, kwargs, trace, context)
-        except CannotRepeatError as error:
-            self.blind_spot = f"the pass cannot be watched, and {error}"
-            return
-        tensors = [tensor for _, tensor in flatten(output)]
-        self._repeated_outputs = [trace.origin_of([tensor]) for tensor in tensors]
-        # Features that are returned detached, beside the real output, may well be unused.
-        self._collect(trace, trace.origin_of(tensor for tensor in tensors if tensor.requires_grad))
-        self._use_inputs(trace, trace.origin_of(tensors))
+            self._unseen_since.add(trace.origin_of(tensor for _, tensor in flatten(event.output)))
 
     def note_loss(self, outputs: Sequence[object]) -> None:
         if (trace := self.trace) is None:
@@ -133,7 +105,7 @@ class Evidence:
         self._passes_left -= 1
         self._passes_traced += 1
         if not self._calls:
-            self.blind_spot = "no call of the model can be seen, as inside a compiled function"
+            self.blind_spot = _COMPILED
             return
         origin = trace.origin_of(tensor for tensor in outputs if isinstance(tensor, Tensor))
         origin.add(trace.escaped)

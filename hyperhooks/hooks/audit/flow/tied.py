@@ -9,11 +9,13 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Embedding, Linear, Module
 
+from hyperhooks._torch.modules import child_table, named_parts, parts_in
 from hyperhooks.collector.context import Context
 from hyperhooks.events import Root, StepStart, Wake
 from hyperhooks.findings import Code, Finding, Severity
 from hyperhooks.hooks.audit.deep_check import DeepCheck
 from hyperhooks.hooks.audit.weights import checksum
+from hyperhooks.objects import setting
 from hyperhooks.tensors.unwrap import is_distributed
 
 UNTIED = Code(
@@ -30,7 +32,7 @@ def _declared_by(module: Module) -> str | None:
     for key in ("config", "cfg"):
         if (config := attributes.get(key)) is not None:
             for flag in _FLAGS:
-                if (config.get(flag) if isinstance(config, dict) else getattr(config, flag, None)) is True:
+                if setting(config, flag) is True:
                     return f"{key}.{flag}"
     return next((flag for flag in _FLAGS if attributes.get(flag) is True), None)
 
@@ -41,9 +43,7 @@ def _listed_pairs(model: Any) -> Iterator[tuple[Module, Module]]:
     if keys and (head := model.get_output_embeddings()) is not None:
         with contextlib.suppress(NotImplementedError):
             yield model.get_input_embeddings(), head
-    modules = (
-        {f"{name}.weight": part for name, part in model.named_modules()} if isinstance(keys, dict) else {}
-    )
+    modules = {f"{name}.weight": part for name, part in named_parts(model)} if isinstance(keys, dict) else {}
     for target, source in keys.items() if modules else ():
         if target in modules and source in modules:
             yield modules[source], modules[target]
@@ -54,8 +54,8 @@ def _pairs(model: Module) -> Iterator[tuple[Module, Module]]:
     if hasattr(type(model), "_tied_weights_keys"):
         yield from _listed_pairs(model)
         return
-    heads = [part for part in model.modules() if isinstance(part, Linear)][-1:]
-    tables = [part for part in model.modules() if isinstance(part, Embedding)]
+    heads = [part for part in parts_in(model) if isinstance(part, Linear)][-1:]
+    tables = [part for part in parts_in(model) if isinstance(part, Embedding)]
     for head in heads:
         fitting = [table for table in tables if table.weight.shape == head.weight.shape]
         if fitting:
@@ -90,7 +90,7 @@ class TiedCheck(DeepCheck):
         """True if it has two tensors that are still equal, and so needs another look."""
         still_equal = False
         for _, module in root.named_modules():
-            flag = _declared_by(module) if module._modules else None
+            flag = _declared_by(module) if child_table(module) else None
             for table, head in _pairs(module) if flag else ():
                 first, second = getattr(table, "weight", None), getattr(head, "weight", None)
                 if (

@@ -10,15 +10,17 @@ import traceback
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 
-from hyperhooks.events import FunctionCall, FunctionReturn, Hook, ModuleCall, ModuleReturn, Param
+from hyperhooks._torch.autograd import in_function_forward
+from hyperhooks._torch.modules import child_table
+from hyperhooks.events import FunctionCall, FunctionReturn, ModuleCall, ModuleReturn, Param
 from hyperhooks.events.source import source_line
 from hyperhooks.tensors.nested import flatten
-from hyperhooks.tensors.unwrap import is_distributed, local
+from hyperhooks.tensors.unwrap import is_distributed, storage_of
 
 UNSEEN = ".data or detach"
 """A cut that is noticed only where its result is used."""
@@ -62,14 +64,8 @@ class Origin:
             self.sever(cut, bits)
 
 
-def _storage(tensor: Tensor) -> Any:
-    values = local(tensor, wait=False)
-    return values.untyped_storage() if torch._C._has_storage(values) else None
-
-
 def _without_grad() -> Cut:
-    # `autograd.Function.forward` turns forward-mode grad off too, which `no_grad` does not.
-    if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
+    if not in_function_forward():
         return Cut.here("no_grad")
     stack = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe()))
     return Cut.here(
@@ -77,7 +73,7 @@ def _without_grad() -> Cut:
     )
 
 
-class Trace(Hook):
+class Trace:
     def __init__(self, parameters: Sequence[Param]) -> None:
         self.parameters = list(parameters)
         self.ran = 0
@@ -85,11 +81,10 @@ class Trace(Hook):
         self.escaped = Origin()
         """What a model took out of torch, and may have brought back."""
         self.input_names: list[str] = []
-        # The weak reference keeps a storage's address from being used again, but frees its memory.
-        self._origins: dict[int, tuple[StorageWeakRef, Origin]] = {}
+        self._origins: WeakKeyDictionary[Any, Origin] = WeakKeyDictionary()
         self._numbers: dict[float, Origin] = {}
         self._owned: dict[int, int] = {}
-        self._seeds: dict[int, int] = {}
+        self._seeds: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
         self._grad_off: tuple[int, Cut] | None = None
         for index, param in enumerate(self.parameters):
             owner, bit = id(param.owner()), 1 << index
@@ -99,19 +94,17 @@ class Trace(Hook):
             if (
                 tensor is not None
                 and not is_distributed(tensor)
-                and (storage := _storage(tensor)) is not None
+                and (storage := storage_of(tensor)) is not None
             ):
-                self._seeds[storage._cdata] = self._seeds.get(storage._cdata, 0) | bit
+                self._seeds[storage] = self._seeds.get(storage, 0) | bit
                 self.mark(tensor, Origin(attached=bit))
 
     def members(self, bits: int) -> list[Param]:
         return [param for index, param in enumerate(self.parameters) if bits >> index & 1]
 
     def mark(self, tensor: Tensor, origin: Origin) -> None:
-        if (storage := _storage(tensor)) is not None:
-            if storage._cdata not in self._origins:
-                self._origins[storage._cdata] = StorageWeakRef(storage), Origin()
-            self._origins[storage._cdata][1].add(origin)
+        if (storage := storage_of(tensor)) is not None:
+            self._origins.setdefault(storage, Origin()).add(origin)
 
     def mark_input(self, name: str, value: Any) -> None:
         for _, tensor in flatten(value):
@@ -120,9 +113,8 @@ class Trace(Hook):
             self.mark(tensor, Origin(inputs=1 << self.input_names.index(name)))
 
     def find(self, tensor: Tensor) -> Origin | None:
-        storage = _storage(tensor)
-        entry = None if storage is None else self._origins.get(storage._cdata)
-        return None if entry is None else entry[1]
+        storage = storage_of(tensor)
+        return None if storage is None else self._origins.get(storage)
 
     def origin_of(self, tensors: Iterable[Tensor], cut: Cut | None = None) -> Origin:
         """Of a result that is made of these. With `cut`, it has no graph."""
@@ -140,17 +132,17 @@ class Trace(Hook):
                     total.attached |= origin.attached
         return total
 
-    def on_module_call(self, event: ModuleCall, context: object) -> None:
+    def on_module_call(self, event: ModuleCall) -> None:
         if not event.grad_enabled and self._grad_off is None:
             self._grad_off = id(event.module), _without_grad()
-        if isinstance(event.module, torch.jit.ScriptModule) or not event.module._modules:
+        if isinstance(event.module, torch.jit.ScriptModule) or not child_table(event.module):
             # Its operators may be out of sight, as those of an extension are.
             arguments = (tensor for _, tensor in flatten((event.args, event.kwargs)))
             self.escaped.inputs |= self.origin_of(arguments).inputs if self.input_names else 0
 
-    def on_module_return(self, event: ModuleReturn, context: object) -> None:
+    def on_module_return(self, event: ModuleReturn) -> None:
         bits = self._owned.get(id(event.module), 0) & ~self.ran
-        if bits and not event.module._modules:
+        if bits and not child_table(event.module):
             self.ran |= bits
             for _, tensor in flatten(event.output):
                 origin = Origin(attached=bits)
@@ -162,7 +154,7 @@ class Trace(Hook):
         if self._grad_off is not None and self._grad_off[0] == id(event.module):
             self._grad_off = None
 
-    def on_function_return(self, event: FunctionReturn, context: object) -> None:
+    def on_function_return(self, event: FunctionReturn) -> None:
         call = event.call
         name = getattr(call.function, "__name__", "")
         if name.endswith("_like") or name.startswith("new_"):
@@ -173,7 +165,7 @@ class Trace(Hook):
         if not (tensors or numbers):
             return
         for tensor in tensors:
-            self.ran |= self._seeds.get(_storage(tensor)._cdata, 0)
+            self.ran |= self._seeds.get(storage_of(tensor), 0)
         if name in ("detach", "detach_"):
             self.find(tensors[0]).detached_by = Cut.here("detach")  # type: ignore[union-attr]
         elif name in ("item", "__float__") and type(event.result) is float and event.result % 1:

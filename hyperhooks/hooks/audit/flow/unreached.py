@@ -71,22 +71,22 @@ class UnreachedCheck(DeepCheck):
         return self._evidence.wants()
 
     def on_root_call(self, event: RootCall, context: Context) -> None:
-        self._evidence.note_call(event, context)
+        self._evidence.note_call(event)
 
     def on_root_return(self, event: RootReturn, context: Context) -> None:
         self._evidence.note_return(event)
 
     def on_module_call(self, event: ModuleCall, context: Context) -> None:
         if trace := self._evidence.trace:
-            trace.on_module_call(event, context)
+            trace.on_module_call(event)
 
     def on_module_return(self, event: ModuleReturn, context: Context) -> None:
         if trace := self._evidence.trace:
-            trace.on_module_return(event, context)
+            trace.on_module_return(event)
 
     def on_function_return(self, event: FunctionReturn, context: Context) -> None:
         if trace := self._evidence.trace:
-            trace.on_function_return(event, context)
+            trace.on_function_return(event)
 
     def on_backward_start(self, event: BackwardStart, context: Context) -> None:
         self._evidence.note_loss(event.outputs)
@@ -189,7 +189,7 @@ class UnreachedCheck(DeepCheck):
         if evidence.blind_spot is None:
             context.passed()
         else:
-            context.skip(f"{evidence.blind_spot}; run it uncompiled to learn why some parts get no gradient")
+            context.skip(f"some parameters get no gradient, but {evidence.blind_spot}")
         findings = no_gradient.judge(ripe, self._fed, self._copies, evidence)
         if evidence.blind_spot is None:
             findings += tower.judge(ripe, evidence)

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module, Parameter
 
+from hyperhooks._torch.modules import parameters_in, parts_in
 from hyperhooks.collector.context import Context
 from hyperhooks.events import AfterUpdate, BackwardEnd, Detail, Mode, ModuleCall, Root, RunEnd, Wake
 from hyperhooks.events.optimizers import held_ids
@@ -19,6 +20,7 @@ from hyperhooks.hooks.audit.data.evidence import graph
 from hyperhooks.hooks.audit.deep_check import DeepCheck
 from hyperhooks.hooks.audit.parts import at, listed
 from hyperhooks.hooks.audit.weights import checksum
+from hyperhooks.objects import attributes, class_attribute, first_items
 
 UNREGISTERED = Code(
     "unregistered-module",
@@ -55,27 +57,25 @@ def _members(value: Any, path: str, depth: int = 3) -> Iterator[tuple[str, Any]]
     elif kind is Tensor:
         if (parameter := _parameter_behind(value)) is not None:
             yield path, parameter
-    elif depth and issubclass(kind, (list, tuple, set)) and len(value) <= _MOST_ITEMS:
-        for index, item in enumerate(value):
-            yield from _members(item, f"{path}[{index}]", depth - 1)
-    elif depth and issubclass(kind, dict) and len(value) <= _MOST_ITEMS:
-        for key, item in list(dict.items(value)):
-            yield from _members(item, f"{path}[{key!r}]", depth - 1)
-    elif depth == 3 and kind.__dictoffset__ and not str(kind.__module__).startswith("torch"):
-        for key, item in list(vars(value).items())[:_MOST_ITEMS]:
+    elif depth and issubclass(kind, (list, tuple, set, dict)):
+        items = first_items(value, _MOST_ITEMS + 1)
+        for key, item in items if len(items) <= _MOST_ITEMS else ():
+            yield from _members(item, f"{path}[{repr(key) if type(key) in _PLAIN else '?'}]", depth - 1)
+    elif depth == 3 and not str(class_attribute(value, "__module__")).startswith("torch"):
+        for key, item in first_items(attributes(value), _MOST_ITEMS):
             yield from _members(item, f"{path}.{key}", 1) if type(item) not in _PLAIN else ()
 
 
 def _hidden_in(root: Root) -> Iterator[tuple[str, Any]]:
     for name, module in root.named_modules():
-        attributes = vars(module)
-        for key in sorted(attributes.keys() - _TORCH_ATTRIBUTES):
-            if type(attributes[key]) not in _PLAIN:
-                yield from _members(attributes[key], f"{name}.{key}".lstrip("."))
+        own = vars(module)
+        for key in sorted(own.keys() - _TORCH_ATTRIBUTES):
+            if type(own[key]) not in _PLAIN:
+                yield from _members(own[key], f"{name}.{key}".lstrip("."))
 
 
-def _weights(member: Any) -> list[Parameter]:
-    return list(member.parameters()) if isinstance(member, Module) else [member]
+def _weights(member: Any) -> list[Any]:
+    return list(parameters_in(member)) if isinstance(member, Module) else [member]
 
 
 @dataclass
@@ -112,7 +112,7 @@ class UnregisteredCheck(DeepCheck):
         name, module = event.name, event.module
         if not name.endswith(">") or name.count("<") > 1 or not event.grad_enabled:
             return
-        weights = [weight for weight in module.parameters() if weight.requires_grad]
+        weights = [weight for weight in parameters_in(module) if weight.requires_grad]
         if not weights:
             return
         seen = self._called.get(name)
@@ -168,7 +168,7 @@ class UnregisteredCheck(DeepCheck):
         for root, path, member in members:
             own = {id(param.tensor) for param in root.parameters} if id(member) not in root.nodes else None
             if own is None or (
-                isinstance(member, Module) and any(part is root.module for part in member.modules())
+                isinstance(member, Module) and any(part is root.module for part in parts_in(member))
             ):
                 continue
             weights = _weights(member)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hyperhooks._torch.autograd import node_number
 from hyperhooks.collector.context import Context
 from hyperhooks.events import (
     BackwardStart,
@@ -63,6 +64,7 @@ def _is_all_zero(param: Param) -> bool:
 
 class ZeroGradientCheck(DeepCheck):
     checks = (ALL_ZERO.slug,)
+    optional = ("on_function_return",)
     steps = 32
     passes = 2048
 
@@ -90,14 +92,14 @@ class ZeroGradientCheck(DeepCheck):
 
     def on_function_return(self, event: FunctionReturn, context: Context) -> None:
         if isinstance(event.result, Tensor) and (node := event.result.grad_fn) is not None:
-            self._lines.setdefault(node._sequence_nr(), source_line(own_code=True))
+            self._lines.setdefault(node_number(node), source_line(own_code=True))
 
     def on_backward_start(self, event: BackwardStart, context: Context) -> None:
         suspects, lines = {id(param.tensor) for param in self._looking_at}, self._lines
         self._looking_at, self._lines = [], {}
         if suspects and event.loss is not None:
             for node, edges in _gates(event.loss, suspects):
-                place = operator_of(node), lines.get(node._sequence_nr())
+                place = operator_of(node), lines.get(node_number(node))
                 node.register_hook(functools.partial(self._note_gate, place, edges))
 
     def _note_gate(self, place: tuple[str, str | None], edges: list[int], passed: Any, received: Any) -> None:

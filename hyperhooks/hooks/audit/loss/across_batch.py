@@ -97,7 +97,7 @@ class AcrossBatch(PassCheck):
 
     def judge(self, seen: Pass, event: BackwardEnd, context: Context) -> None:
         if not self._looked and any(_has_sequence_first_layer(call.root) for call in seen.calls[:1]):
-            self.watch.look_inside(seen, context)
+            self.watch.look_inside(seen)
         if not seen.watched:
             if not self._looked:
                 context.skip(COMPILED if seen.compiled else "the model's functions were not seen")

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from hyperhooks._torch.autograd import is_custom, result_shape, saved_tensor
 from hyperhooks.collector.context import Context
 from hyperhooks.events import BackwardStart
 from hyperhooks.findings import Code, Severity
@@ -51,7 +52,7 @@ def _plainly_summed(nodes: list[Node]) -> Iterator[Node]:
     for node in nodes:
         if node in reached:
             yield node
-            inner = [graph.shape(earlier) for earlier in graph.inputs(node)]
+            inner = [result_shape(earlier) for earlier in graph.inputs(node)]
             if all(_size(shape) <= 1 for shape in inner) or (
                 graph.kind(node) in _PLAIN and not _weights_pairs(node)
             ):
@@ -61,8 +62,8 @@ def _plainly_summed(nodes: list[Node]) -> Iterator[Node]:
 def _weights_pairs(node: Node) -> bool:
     if graph.kind(node) != "Mul" or len(graph.inputs(node)) > 1:
         return False
-    weights = graph.saved(node, "other" if node.next_functions[0][0] is not None else "self")
-    return weights is not None and weights.dim() > 1 and weights.numel() == _size(graph.shape(node))
+    weights = saved_tensor(node, "other" if node.next_functions[0][0] is not None else "self")
+    return weights is not None and weights.dim() > 1 and weights.numel() == _size(result_shape(node))
 
 
 def _operands(node: Node) -> list[tuple[Node, Shape | None]]:
@@ -72,14 +73,14 @@ def _operands(node: Node) -> list[tuple[Node, Shape | None]]:
         earlier.next_functions[0] if graph.kind(earlier) == "Expand" else (earlier, number)
         for earlier, number in edges
     ]
-    return [(earlier, graph.shape(earlier, number)) for earlier, number in edges]
+    return [(earlier, result_shape(earlier, number)) for earlier, number in edges]
 
 
 def _constant_shape(node: Node, own: Shape, place: Place | None) -> Shape | None:
     if place is not None and len(place.shapes) == 2 and own in place.shapes:
         return place.shapes[place.shapes[0] == own]
     names = ("target", "self") if graph.kind(node) in _LIBRARY_LOSSES else ("other", "self")
-    tensor = graph.saved(node, names[node.next_functions[0][0] is None])
+    tensor = saved_tensor(node, names[node.next_functions[0][0] is None])
     if tensor is None:
         return None
     shape = [size if stride else 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
@@ -89,7 +90,7 @@ def _constant_shape(node: Node, own: Shape, place: Place | None) -> Shape | None
 def _is_outer_difference(node: Node, nodes: list[Node]) -> bool:
     """A subtraction saves no operand, but its square shows whether both were vectors."""
     users = (user for user in nodes if graph.kind(user) in ("Pow", "Abs") and node in graph.inputs(user))
-    difference = plain(next((graph.saved(user, "self") for user in users), None))
+    difference = plain(next((saved_tensor(user, "self") for user in users), None))
     if difference is None or difference.dim() != 2 or len(difference) != difference.shape[1]:
         return False
     rest = difference - difference[:1] - difference[:, :1] + difference[0, 0]
@@ -101,7 +102,7 @@ def _pairs_with_itself(node: Node) -> bool:
     return (
         len(origins) == 2
         and origins[0] is origins[1]
-        and _size(graph.shape(node)) > _size(_operands(node)[0][1])
+        and _size(result_shape(node)) > _size(_operands(node)[0][1])
     )
 
 
@@ -110,7 +111,7 @@ def _pairing(seen: Pass, node: Node, nodes: list[Node]) -> Pairing | None:
     operands = _operands(node)
     if not operands or (own := operands[0][1]) is None or _size(own) < 2:
         return None
-    result = graph.shape(graph.inputs(node)[0] if graph.kind(node) in _LIBRARY_LOSSES else node)
+    result = result_shape(graph.inputs(node)[0] if graph.kind(node) in _LIBRARY_LOSSES else node)
     other = operands[1][1] if len(operands) > 1 else _constant_shape(node, own, seen.place_of(node))
     if other is None and not seen.watched and _is_outer_difference(node, nodes):
         other = own[:1] if len(own) == 2 else (*own, 1)
@@ -160,7 +161,7 @@ class Broadcast(PassCheck):
             ):
                 self._report(seen, pairing, context)
                 return
-        if seen.compiled and graph.is_opaque(graph.origin(seen.nodes[0], frozenset({"Div", "Mul"}))):
+        if seen.compiled and is_custom(graph.origin(seen.nodes[0], frozenset({"Div", "Mul"}))):
             context.skip(COMPILED)
         else:
             context.passed()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from hyperhooks._torch.autograd import is_custom
 from hyperhooks.collector.context import Context
 from hyperhooks.events import BackwardEnd
 from hyperhooks.findings import Code, Severity
@@ -50,7 +51,7 @@ class Probabilities(PassCheck):
                 return
         if losses:
             context.passed()
-        elif seen.compiled and any(map(graph.is_opaque, seen.nodes)):
+        elif seen.compiled and any(map(is_custom, seen.nodes)):
             context.skip(COMPILED)
         elif seen.calls:
             context.skip("no loss that takes logits was seen")

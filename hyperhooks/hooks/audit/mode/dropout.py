@@ -22,7 +22,6 @@ from hyperhooks.events import (
 from hyperhooks.events.source import source_line
 from hyperhooks.findings import Code, Finding, Severity
 from hyperhooks.hooks.audit.mode.layers import dropout_of
-from hyperhooks.hooks.audit.second_look import CannotRepeatError, copied, repeat
 from hyperhooks.tensors.nested import flatten
 
 DROPOUT_IN_EVALUATION = Code(
@@ -31,26 +30,6 @@ DROPOUT_IN_EVALUATION = Code(
 _FIRST_CALLS = 2
 _LOOKS_AT_EACH = 2
 _CALLS_TO_MEET_AGAIN = 16
-
-
-class _Finder(Hook):
-    def __init__(self) -> None:
-        self.findings: dict[tuple[Root, bool], Finding] = {}
-        """One for each model: a layer's line runs again in every copy of the layer."""
-
-    def on_function_call(self, event: FunctionCall, context: Context) -> None:
-        dropout, root = dropout_of(event), event.root
-        if dropout is None or not dropout[1] or root is None or event.name is None:
-            return
-        # A dropout module that is missing from the tree never hears of eval().
-        name = event.name.partition("<")[0].rstrip(".")
-        modules = dict(root.named_modules())
-        if name not in modules or (modules[name].training and modules[""].training):
-            return
-        meant = modules[name].training
-        if (root, meant) not in self.findings:
-            where = f"{name or root.name} ({type(modules[name]).__name__})"
-            self.findings[root, meant] = _describe(event, name or root.name, where, dropout[0], meant)
 
 
 def _describe(event: FunctionCall, owner: str, where: str, rate: float, meant: bool) -> Finding:
@@ -86,7 +65,8 @@ class DropoutCheck(Hook):
     modes = (Mode.TRAIN, Mode.EVAL)
 
     def __init__(self) -> None:
-        self._finder = _Finder()
+        self._findings: dict[tuple[Root, bool], Finding] = {}
+        """One for each model: a layer's line runs again in every copy of the layer."""
         self._looks: WeakKeyDictionary[Root, Counter[str]] = WeakKeyDictionary()
         self._calls_to_watch = {Mode.EVAL: _FIRST_CALLS, Mode.TRAIN: 0}
         self._asked = False
@@ -96,8 +76,18 @@ class DropoutCheck(Hook):
         return Detail.FUNCTIONS if self._calls_to_watch.get(mode) else Detail.NONE
 
     def on_function_call(self, event: FunctionCall, context: Context) -> None:
-        if self._open is not None:
-            self._finder.on_function_call(event, context)
+        dropout, root = dropout_of(event), event.root
+        if self._open is None or dropout is None or not dropout[1] or root is None or event.name is None:
+            return
+        # A dropout module that is missing from the tree never hears of eval().
+        name = event.name.partition("<")[0].rstrip(".")
+        modules = dict(root.named_modules())
+        if name not in modules or (modules[name].training and modules[""].training):
+            return
+        meant = modules[name].training
+        if (root, meant) not in self._findings:
+            where = f"{name or root.name} ({type(modules[name]).__name__})"
+            self._findings[root, meant] = _describe(event, name or root.name, where, dropout[0], meant)
 
     def on_root_call(self, event: RootCall, context: Context) -> None:
         self._open = None
@@ -122,9 +112,9 @@ class DropoutCheck(Hook):
             self._look_closer(start, context)
         else:
             context.passed()
-        for finding in self._finder.findings.values():
+        for finding in self._findings.values():
             context.report(finding)
-        self._finder.findings.clear()
+        self._findings.clear()
 
     def _was_watched(self, call: Call) -> bool:
         return bool(call.detail & Detail.FUNCTIONS) and self._asked
@@ -134,9 +124,5 @@ class DropoutCheck(Hook):
             context.skip("an evaluation drew random numbers, and none followed that could be watched")
             self._calls_to_watch[start.mode] = _CALLS_TO_MEET_AGAIN
             return
-        try:
-            repeat(start, copied(start.args), copied(start.kwargs), self._finder, context)
-        except CannotRepeatError as error:
-            context.skip(f"an evaluation draws random numbers, but {error}")
-        else:
-            context.passed()
+        why = "is compiled" if start.call.root.compiled else "has attention whose fused path must stay on"
+        context.skip(f"an evaluation draws random numbers, but its model {why}, and so cannot be traced")

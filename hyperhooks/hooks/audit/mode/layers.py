@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+from torch import nn
 from torch.nn import Module, RNNBase
-from torch.nn.modules.batchnorm import _NormBase
-from torch.nn.modules.dropout import _DropoutNd
 
 from hyperhooks.events import FunctionCall
 
+_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
+
 
 def keeps_statistics(module: Module) -> bool:
-    return isinstance(module, _NormBase) and module.running_mean is not None
+    return "track_running_stats" in vars(module) and getattr(module, "running_mean", None) is not None
 
 
 def drops(module: Module) -> bool:
     """Whether it has a rate of dropout above zero, as a dropout layer or an attention layer may."""
-    if isinstance(module, _DropoutNd):
+    if isinstance(module, _DROPOUTS):
         return module.p > 0
     if isinstance(module, RNNBase) and module.num_layers == 1:
         return False

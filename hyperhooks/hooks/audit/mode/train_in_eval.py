@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
+from hyperhooks._torch.modules import child_table
 from hyperhooks.collector.context import Context
 from hyperhooks.events import (
     AfterUpdate,
@@ -200,7 +201,7 @@ def _sensitive_layers(
         if home not in learning or (home in with_frozen and not learning_has_begun):
             continue
         # One that was singled out, in a block that is in train mode, was meant to be off.
-        block = home if home != name or module._modules else name.rpartition(".")[0]
+        block = home if home != name or child_table(module) else name.rpartition(".")[0]
         if name not in in_eval:
             on += 1
         elif block in in_eval:

@@ -79,7 +79,9 @@ class LeftOut:
 
     def _is_wrapped(self) -> bool:
         tensors = [param.tensor for param in self._parameters]
-        is_sharded = any(is_distributed(t) or hasattr(t, "_is_flat_param") for t in tensors if t is not None)
+        is_sharded = any(
+            is_distributed(t) or type(t).__name__ == "FlatParameter" for t in tensors if t is not None
+        )
         if is_sharded and not any(map(is_distributed, self._stale)):
             return True
         whole = any(len(part.parameters) == len(part.root.parameters) for part in self._parts)

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 from torch.optim import Optimizer
 
+from hyperhooks._torch.tensors import version_of
 from hyperhooks.collector.context import Context
 from hyperhooks.events import BackwardEnd, BackwardStart, Hook, Param, RunEnd, RunState
 from hyperhooks.events.ending import ending_error, is_failure
@@ -48,7 +49,7 @@ class _Idle:
 
     def read_versions(self) -> list[int | None]:
         gradients = (param.gradient for param in spread(self.parameters, 4))
-        return [None if gradient is None else local(gradient)._version for gradient in gradients]
+        return [None if gradient is None else version_of(local(gradient)) for gradient in gradients]
 
 
 def _ended_by_exception() -> bool:

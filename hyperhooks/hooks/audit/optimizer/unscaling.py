@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from hyperhooks._torch.autograd import saved_tensor
 from hyperhooks.collector.context import Context
 from hyperhooks.events import BackwardEnd, BackwardStart, BeforeUpdate, Clip, GradientNorms, Param
 from hyperhooks.events.optimizers import held_by
@@ -37,9 +38,8 @@ def _scale_by_hand(loss: Tensor | None, context: Context) -> float | None:
             "DivBackward1",
         ):
             return None
-        # Unpacking a tensor that a hook has saved, as checkpointing does, would run that hook.
         if node.name().startswith("Mul") and node.next_functions[-1][0] is None:
-            factor = node._raw_saved_other.data
+            factor = saved_tensor(node, "other")
             value = context.measure(factor).max if type(factor) is Tensor and factor.numel() == 1 else None
             if value is not None and value >= _SMALLEST_SCALE:
                 return value

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from hyperhooks._torch.modules import parts_in
 from hyperhooks.events import Detail, RootCall
 from hyperhooks.events.model import is_under, unwrap
 from hyperhooks.events.source import source_line
@@ -35,7 +36,7 @@ def accepted_by(call: Given) -> list[str]:
     keywords = next((item.name for item in _parameters(module) if item.kind is item.VAR_KEYWORD), None)
     if module is None or keywords is None:
         return names_taken(module)
-    inner = next((part for part in module.modules() if _has_config(part)), None)
+    inner = next((part for part in parts_in(module) if _has_config(part)), None)
     return names_taken(module) + names_taken(inner) + _keys_looked_up(module, keywords)
 
 
@@ -69,11 +70,6 @@ def _own_arguments(event: RootCall) -> dict[str, Any]:
     return {**{slot: tensor for batch in batches for slot, tensor in flatten(batch, 32)}, **named}
 
 
-def _autocast_state() -> tuple[str, Any] | None:
-    devices = (device for device in ("cpu", "cuda", "mps", "xpu") if torch.is_autocast_enabled(device))
-    return next(((device, torch.get_autocast_dtype(device)) for device in devices), None)
-
-
 def read_call(event: RootCall) -> Given:
     call = event.call
     given = Given(call.root, dict(event.fields), {}, source_line(own_code=True), not call.name, event.module)
@@ -86,6 +82,6 @@ def read_call(event: RootCall) -> Given:
     given.grids = {
         name: values for name, value in given.fields.items() if (values := grid(value)) is not None
     }
-    given.args, given.kwargs, given.autocast = event.args, dict(event.kwargs), _autocast_state()
+    given.args = event.args
     given.doubtful, given.watched = call.doubtful, bool(call.detail & Detail.FUNCTIONS)
     return given

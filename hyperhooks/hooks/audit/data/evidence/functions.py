@@ -8,19 +8,20 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd import _get_sequence_nr
 
+from hyperhooks._torch.autograd import next_node_number, saved_setting
+from hyperhooks._torch.tensors import base_of
 from hyperhooks.events import FunctionCall
 from hyperhooks.events.source import source_line
 from hyperhooks.hooks.audit.data.evidence import attention, graph
 from hyperhooks.hooks.audit.data.evidence.attention import Mixer
 from hyperhooks.hooks.audit.data.evidence.record import Pass, Place, Tokens
 from hyperhooks.hooks.audit.data.evidence.values import grid, holds_probabilities, integers, is_dense
+from hyperhooks.tensors.unwrap import storage_of
 
 _MOST_LOOKUPS = 16
 _MOST_MIXERS = 24
 _MIXERS_PER_LOOKUP = 4
-_share_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 _SCORED = frozenset({"cross_entropy", "log_softmax"})
 _PLACED = _SCORED | {
@@ -57,7 +58,7 @@ def read_function(seen: Pass, event: FunctionCall) -> None:
         place = place_of_call(event, name)
         if name in _SCORED and event.args:
             place.probabilities = holds_probabilities(event.args[0], 1 if name == "cross_entropy" else -1)
-    seen.mark(_get_sequence_nr(), place)
+    seen.mark(next_node_number(), place)
     seen.modules.add(event.name)
     if seen.unused:
         used = _tensors(event)
@@ -78,7 +79,10 @@ def read_function(seen: Pass, event: FunctionCall) -> None:
 
 
 def _is_among(tensor: Tensor, others: list[Tensor]) -> bool:
-    return any(other is tensor or (is_dense(other) and _share_memory(tensor, other)) for other in others)
+    storage = storage_of(tensor)
+    return any(
+        other is tensor or (is_dense(other) and storage_of(other) is storage is not None) for other in others
+    )
 
 
 def _may_be_mistaken(args: tuple[Any, ...]) -> bool:
@@ -99,7 +103,7 @@ def _note_positions(seen: Pass, event: FunctionCall) -> None:
     if len(event.args) < 2 or not all(map(is_dense, event.args[:2])):
         return
     features, table = event.args[:2]
-    learnt = any(isinstance(tensor, torch.nn.Parameter) for tensor in (table, table._base))
+    learnt = any(isinstance(tensor, torch.nn.Parameter) for tensor in (table, base_of(table)))
     if (
         learnt
         and features.dim() == 3
@@ -213,8 +217,8 @@ def _scrambled(query: Tensor) -> bool:
     node = query.grad_fn
     if node is None or query.dim() != 3 or query.shape[0] == query.shape[1] or 1 in query.shape:
         return False
-    before = tuple(getattr(node, "_saved_self_sym_sizes", ()))
-    return graph.kind(node) == "View" and before == (query.shape[1], query.shape[0], query.shape[2])
+    swapped = (query.shape[1], query.shape[0], query.shape[2])
+    return graph.kind(node) == "View" and tuple(saved_setting(node, "self_sym_sizes")) == swapped
 
 
 def _from_recurrence(event: FunctionCall, name: str) -> Mixer | None:

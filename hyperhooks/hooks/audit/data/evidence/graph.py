@@ -7,8 +7,6 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 
-from torch import Tensor
-
 Node = Any
 
 RESHAPES = frozenset(
@@ -33,35 +31,9 @@ def inputs(node: Node) -> list[Node]:
     return [earlier for earlier, _ in node.next_functions if earlier is not None]
 
 
-def shape(node: Node, number: int = 0) -> tuple[int, ...] | None:
-    """The shape of the node's result."""
-    try:
-        return tuple(node._input_metadata[number].shape)
-    except (AttributeError, IndexError, RuntimeError):
-        return None
-
-
 def signed(number: int) -> int:
     """Nodes give their saved integers without a sign."""
     return number - (1 << 64) if number >= 1 << 63 else number
-
-
-def keep_integers(tensor: Tensor) -> Tensor | None:
-    """Packs a graph that is only ever read, so that it holds no activations."""
-    return None if tensor.is_floating_point() and tensor.dim() > 1 else tensor.detach()
-
-
-def unpack(tensor: Tensor) -> Tensor:
-    return tensor
-
-
-def saved(node: Node, name: str) -> Tensor | None:
-    """A tensor that the node has saved, unless reading it would start a recompute or a reload."""
-    try:
-        hook = getattr(node, f"_raw_saved_{name}").unpack_hook
-        return getattr(node, f"_saved_{name}") if hook in (None, unpack) else None
-    except (AttributeError, RuntimeError, TypeError):
-        return None
 
 
 def loss_nodes(outputs: Iterable[Any]) -> list[Node]:
@@ -91,8 +63,3 @@ def chain(node: Node, through: frozenset[str]) -> Iterator[Node]:
 
 def origin(node: Node, through: frozenset[str] = REORDERS) -> Node:
     return [*chain(node, through)][-1]
-
-
-def is_opaque(node: Node) -> bool:
-    """Whether it stands for a compiled graph or for an autograd.Function."""
-    return hasattr(node, "_forward_cls")

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from hyperhooks._torch.autograd import node_number
 from hyperhooks.events import Root
 
 if TYPE_CHECKING:
@@ -80,8 +80,6 @@ class Given:
     """The model itself was called, with these arguments."""
     module: Any = None
     args: tuple[Any, ...] = ()
-    kwargs: Mapping[str, Any] = field(default_factory=dict)
-    autocast: tuple[str, Any] | None = None
     doubtful: bool = False
     watched: bool = False
     """Its torch functions were seen."""
@@ -109,7 +107,6 @@ class Pass:
     last_output: tuple[int, ...] = ()
     position_counts: set[int] = field(default_factory=set)
     """The lengths of the position encodings that were looked up or added."""
-    rehearsed: bool = False
     derived: dict[str, Any] = field(default_factory=dict)
     """What several checks need, worked out once."""
     _starts: list[int] = field(default_factory=list)
@@ -117,7 +114,7 @@ class Pass:
 
     @property
     def watched(self) -> bool:
-        return self.rehearsed or any(call.watched for call in self.calls)
+        return any(call.watched for call in self.calls)
 
     @property
     def compiled(self) -> bool:
@@ -133,5 +130,5 @@ class Pass:
             self._places.append(place)
 
     def place_of(self, node: Node) -> Place | None:
-        index = bisect_right(self._starts, node._sequence_nr())
+        index = bisect_right(self._starts, node_number(node))
         return self._places[index - 1] if index else None

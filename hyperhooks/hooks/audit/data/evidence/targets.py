@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from hyperhooks._torch.autograd import result_shape, saved_setting, saved_tensor
 from hyperhooks.hooks.audit.data.evidence import graph
 from hyperhooks.hooks.audit.data.evidence.graph import Node
 from hyperhooks.hooks.audit.data.evidence.record import Pass, Place, Tokens
@@ -45,10 +46,10 @@ class Targets:
             self.counted &= weighted
 
 
-def read_targets(seen: Pass, nodes: list[Node], listen: bool) -> list[Targets]:
-    """With `listen`, backward is about to run, and will show which unreduced losses count."""
+def read_targets(seen: Pass, nodes: list[Node]) -> list[Targets]:
+    """Backward is about to run, and will show which unreduced losses count."""
     losses = [node for node in nodes if _is_class_loss(node)][:_MOST_LOSSES]
-    return [targets for node in losses if (targets := _read_loss(seen, node, listen)) is not None]
+    return [targets for node in losses if (targets := _read_loss(seen, node)) is not None]
 
 
 def _is_class_loss(node: Node) -> bool:
@@ -57,21 +58,19 @@ def _is_class_loss(node: Node) -> bool:
     return graph.kind(node) in ("NllLoss", "NllLoss2D")
 
 
-def _read_loss(seen: Pass, node: Node, listen: bool) -> Targets | None:
+def _read_loss(seen: Pass, node: Node) -> Targets | None:
     gathered = graph.kind(node) == "Gather"
-    values = integers(graph.saved(node, "index" if gathered else "target"))
+    values = integers(saved_tensor(node, "index" if gathered else "target"))
     if values is None or not graph.inputs(node):
         return None
     values = values.ravel()
-    ignored = None if gathered else graph.signed(node._saved_ignore_index)
+    ignored = None if gathered else graph.signed(saved_setting(node, "ignore_index"))
     counted = values != ignored
-    if not gathered and (weight := plain(graph.saved(node, "weight"))) is not None:
+    if not gathered and (weight := plain(saved_tensor(node, "weight"))) is not None:
         counted &= (weight != 0).cpu().numpy()[values.clip(0, len(weight) - 1)]
     place = seen.place_of(node) or Place(seen.source)
     targets = Targets(values, counted, place, ignored, _slices(graph.inputs(node)[0]))
-    if gathered or node._saved_reduction == 0:
-        if not listen:
-            return None
+    if gathered or saved_setting(node, "reduction") == 0:
         node.register_prehook(lambda gradients: setattr(targets, "gradient", gradients[0]))
     return targets
 
@@ -79,9 +78,12 @@ def _read_loss(seen: Pass, node: Node, listen: bool) -> Targets | None:
 def _slices(scores: Node) -> list[tuple[int, int, int]]:
     found = []
     for node in graph.chain(scores, _POSITION_KEEPING):
-        if graph.kind(node) == "Slice" and (shape := graph.shape(node)) is not None:
-            dim = graph.signed(node._saved_dim)
-            before, start = node._saved_self_sym_sizes[dim], graph.signed(node._saved_start or 0)
+        if graph.kind(node) == "Slice" and (shape := result_shape(node)) is not None:
+            dim = graph.signed(saved_setting(node, "dim"))
+            before, start = (
+                saved_setting(node, "self_sym_sizes")[dim],
+                graph.signed(saved_setting(node, "start") or 0),
+            )
             if before != shape[dim]:
                 found.append((before, start % before, shape[dim]))
     return found

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 from hyperhooks.events import Root
 from hyperhooks.events.source import frames, is_library
 from hyperhooks.hooks.audit.data.evidence.record import Pass, Tokens
+from hyperhooks.objects import attributes
 
 MODALITIES = ("image", "video", "audio")
 _NOT_TOKENS = re.compile("label|target|mask|type|segment|pos(ition|_|$)|^y$")
@@ -80,9 +81,9 @@ class SpecialIds:
     def __getitem__(self, role: str) -> list[int]:
         return self.by_role.get(role, [])
 
-    def read(self, names: Mapping[Any, Any], bare: bool = False) -> None:
+    def read(self, names: dict[Any, Any], bare: bool = False) -> None:
         """With `bare`, a constant such as `EOS` counts too."""
-        for name, value in list(names.items()):
+        for name, value in list(dict.items(names)):
             if type(value) not in (int, list) or not (match := _DECLARATION.fullmatch(str(name).lower())):
                 continue
             if match[1] == name.lower() and not (bare and name.isupper() and name != "PADDING"):
@@ -95,12 +96,12 @@ class SpecialIds:
 def declared_ids(roots: Iterable[Root], processors: Iterable[Any]) -> SpecialIds:
     special = SpecialIds()
     for processor in processors:
-        tokenizer = getattr(processor, "tokenizer", processor)
+        tokenizer = attributes(processor).get("tokenizer", processor)
         if hasattr(type(tokenizer), "special_tokens_map"):
             special.read({name: getattr(tokenizer, name, None) for name in _TOKENIZER_ATTRIBUTES})
     for root in roots:
         for holder in _holders(root):
-            special.read(getattr(holder, "__dict__", {}))
+            special.read(attributes(holder))
     for frame in frames():
         if not is_library(frame.f_code.co_filename):
             special.read(frame.f_globals, bare=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from hyperhooks._torch.autograd import is_custom
 from hyperhooks.collector.context import Context
 from hyperhooks.events import (
     BackwardEnd,
@@ -26,7 +27,6 @@ from hyperhooks.hooks.audit.data.evidence.calls import read_call
 from hyperhooks.hooks.audit.data.evidence.feed import Feed
 from hyperhooks.hooks.audit.data.evidence.functions import read_function
 from hyperhooks.hooks.audit.data.evidence.record import Given, Pass
-from hyperhooks.hooks.audit.data.evidence.rehearsal import rehearse
 from hyperhooks.hooks.audit.data.evidence.targets import read_targets
 from hyperhooks.hooks.audit.data.evidence.tokens import SpecialIds, declared_ids
 from hyperhooks.hooks.audit.data.evidence.values import holds_probabilities, is_dense
@@ -35,7 +35,6 @@ from hyperhooks.tensors.nested import flatten
 FIRST_PASSES, PASSES_AFTER_WAKING = 8, 2
 _FIRST_CLOSE_LOOKS = 2
 _MOST_EXTRA_LOOKS = 2
-_MOST_REHEARSALS = 2
 _MOST_CALLS = 8
 _MOST_EVENTS = 512
 """Calls and batches in one pass. A loop that never runs backward must not keep the audit awake."""
@@ -59,19 +58,16 @@ class Watch(Hook):
         self._processors = processors
         self._pass = Pass()
         self._close_looks = _FIRST_CLOSE_LOOKS
-        self._extra_looks = self._rehearsals = self._events = self._functions = 0
+        self._extra_looks = self._events = self._functions = 0
         self._knows_ids = False
 
     def wants(self, step: int, mode: Mode) -> Detail:
         looking = mode is Mode.TRAIN and self._close_looks > 0 and self._functions < _MOST_FUNCTIONS
         return Detail.FUNCTIONS if looking else Detail.NONE
 
-    def look_inside(self, seen: Pass, context: Context) -> bool:
-        """On a suspicion. True if this pass's functions are known; else the next one's may be."""
-        if not seen.watched and seen.compiled and self._rehearsals < _MOST_REHEARSALS:
-            self._rehearsals += 1
-            rehearse(seen, context)
-        elif not seen.watched and not self._close_looks and self._extra_looks < _MOST_EXTRA_LOOKS:
+    def look_inside(self, seen: Pass) -> bool:
+        """Whether this pass's functions were seen. If not, it asks to see those of the next pass."""
+        if not (seen.watched or seen.compiled or self._close_looks) and self._extra_looks < _MOST_EXTRA_LOOKS:
             self._extra_looks += 1
             self._close_looks = 1
         return seen.watched
@@ -132,7 +128,7 @@ class Watch(Hook):
         seen.output_shapes.update(tuple(tensor.shape) for tensor in outputs)
         seen.last_output = tuple(outputs[0].shape) if outputs else ()
         for tensor in outputs:
-            opaque = tensor.grad_fn is not None and graph.is_opaque(tensor.grad_fn)
+            opaque = tensor.grad_fn is not None and is_custom(tensor.grad_fn)
             if opaque and any(holds_probabilities(tensor, dim) for dim in (1, -1)):
                 seen.probabilities.append((tensor.grad_fn, tensor.output_nr))
 
@@ -147,7 +143,7 @@ class Watch(Hook):
             processors = [*(trainer.processors if trainer else ())] or self._processors()
             self.special, self._knows_ids = declared_ids(roots, processors), True
         seen.nodes = graph.loss_nodes(event.outputs)
-        seen.targets = read_targets(seen, seen.nodes, listen=True)
+        seen.targets = read_targets(seen, seen.nodes)
         self.finished = seen
         self._pass = Pass()
 

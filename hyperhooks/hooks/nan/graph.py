@@ -1,0 +1,127 @@
+"""What the real autograd graph shows of a NaN's origin. Nothing is computed again."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from hyperhooks._torch.autograd import Node, is_custom, node_number, saved_names, saved_tensor
+from hyperhooks.events import Call, GradientNorms
+from hyperhooks.events.operators import LOSS_CODE
+from hyperhooks.hooks.nan.tape import address_of
+from hyperhooks.hooks.nan.tracer import count_bad, only_minus_infinity
+
+_MOST_SUSPECTS = 6
+_ONLY_MOVES = re.compile(
+    "(unsafe_)?(view|split|split_with_sizes)|t|transpose|permute|expand|(un)?squeeze|slice|select|clone|alias"
+    "|reshape_alias|unbind|cat|stack|as_strided|index|gather|repeat|neg|relu|accumulate_grad"
+)
+_OFTEN_GUILTY = re.compile(
+    r"r?sqrt|log\w*|pow|div|reciprocal|exp\w*|a(cos|sin|tan)\w*|\w*softmax|nll_loss\w*|std"
+)
+
+
+class Suspect(NamedTuple):
+    operator: str
+    module: str
+
+
+class Sighting(NamedTuple):
+    suspects: list[Suspect]
+    """The likeliest first."""
+    address: int = 0
+    """The storage of the first bad tensor that a node has saved. It may be that of an input or a weight."""
+    reader: Suspect | None = None
+    """The node that saved it."""
+    from_outside: bool = False
+    """No node of the graph made that tensor."""
+
+
+def _inputs(node: Node) -> list[Node]:
+    return [maker for maker, _ in node.next_functions if maker is not None]
+
+
+def _is_leaf(node: Node) -> bool:
+    return type(node).__name__ == "AccumulateGrad"
+
+
+def _upstream(root: Node, passes: Callable[[Node], bool] = lambda node: True) -> list[Node]:
+    """`root` and the nodes that feed it, in the order of the forward pass."""
+    found, waiting = {root}, [root]
+    while waiting:
+        fresh = {maker for maker in _inputs(waiting.pop()) if maker not in found and passes(maker)}
+        found |= fresh
+        waiting += fresh
+    return sorted(found, key=lambda node: -1 if _is_leaf(node) else node_number(node))
+
+
+def _suspect(node: Node, calls: Sequence[Call]) -> Suspect:
+    name = type(node).__name__
+    if not is_custom(node):
+        name = re.sub("(?<=[a-z0-9])(?=[A-Z])", "_", re.sub(r"Backward\d*$", "", name)).lower()
+    makers = ((call, call.module_of(node_number(node))) for call in calls)
+    return Suspect(
+        name, next((module or call.root.name for call, module in makers if module is not None), LOSS_CODE)
+    )
+
+
+def _ranked(nodes: Sequence[Node], calls: Sequence[Call]) -> list[Suspect]:
+    suspects = dict.fromkeys(_suspect(node, calls) for node in nodes[:1000] if not _is_leaf(node))
+    computing = [suspect for suspect in suspects if not _ONLY_MOVES.fullmatch(suspect.operator)]
+
+    def is_unlikely(suspect: Suspect) -> bool:
+        return suspect.operator.islower() and not _OFTEN_GUILTY.fullmatch(suspect.operator)
+
+    return sorted(computing, key=is_unlikely)[:_MOST_SUSPECTS]
+
+
+def before_backward(loss: Tensor, calls: Sequence[Call]) -> Sighting | None:
+    """A bad loss was born between the last saved tensors that are finite and the first that is not."""
+    root = loss.grad_fn
+    if root is None:
+        return None
+    finite: set[Node] = set()
+    bad: dict[Node, Sighting] = {root: Sighting([])}
+    for node in reversed(_upstream(root)):
+        # Batch norm's running statistics stay bad after one bad batch, but training never reads them.
+        names = () if is_custom(node) else saved_names(node.__class__)
+        for name in (name for name in names if not name.startswith("running_")):
+            tensor = saved_tensor(node, name)
+            if tensor is None:
+                continue
+            if not any(count_bad(tensor)):
+                finite.add(tensor.grad_fn)
+            elif not only_minus_infinity(tensor):  # or it may be a mask
+                outside = tensor.grad_fn is None and not name.startswith(("result", "output"))
+                if outside or not bad.get(tensor.grad_fn or node, Sighting([])).from_outside:
+                    bad[tensor.grad_fn or node] = Sighting(
+                        [], address_of(tensor), _suspect(node, calls), outside
+                    )
+    first = next(node for node in _upstream(root, lambda node: node not in finite) if node in bad)
+    region = [first] if bad[first].from_outside else _upstream(first, lambda node: node not in finite)
+    return bad[first]._replace(suspects=_ranked(region[::-1], calls))
+
+
+def after_backward(loss: Tensor, norms: GradientNorms, calls: Sequence[Call]) -> Sighting | None:
+    """A bad gradient was born at a node from which it could flow to all bad parameters, and to no other."""
+    if loss.grad_fn is None:
+        return None
+    is_finite = {id(param.tensor): math.isfinite(norm) for param, norm in norms.by_parameter.items()}
+    # The leaves that each node's gradient flows to: bit 0 for any sound one, and a bit for each bad one.
+    reach: dict[Node, int] = {}
+    spoils: dict[Node, int] = {}
+    all_bad = 0
+    for node in _upstream(loss.grad_fn):
+        reach[node] = spoils[node] = 0
+        if _is_leaf(node) and id(node.variable) in is_finite:
+            reach[node] = 1 if is_finite[id(node.variable)] else 2 << all_bad.bit_count()
+            all_bad |= reach[node] & ~1
+        for leaves in (reach.get(maker, 0) for maker in _inputs(node)):
+            reach[node] |= leaves
+            spoils[node] |= 0 if leaves & 1 else leaves
+    suspects = _ranked([node for node in reversed(spoils) if spoils[node] == all_bad], calls)
+    return Sighting(suspects) if all_bad and suspects else None

@@ -1,0 +1,267 @@
+"""Makes a tape's torch calls again under the tracer, on copies. None of the user's code runs."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from hyperhooks._torch.modes import no_dispatch
+from hyperhooks.collector.context import Context
+from hyperhooks.events import Hook, RunState
+from hyperhooks.events.operators import Operator, called_from
+from hyperhooks.hooks.nan.causes import Cause, NoOrigin, Origin, origin_of
+from hyperhooks.hooks.nan.entries import Entry, Kept, Link, Segment, rebuild
+from hyperhooks.hooks.nan.sandbox import Sandbox
+from hyperhooks.hooks.nan.tape import autocast_state, is_unchanged
+from hyperhooks.hooks.nan.tracer import Taint, Tracer
+from hyperhooks.hooks.nan.weights import spare_host_bytes
+from hyperhooks.tensors.nested import flatten
+from hyperhooks.tensors.raw import size_in_bytes
+from hyperhooks.tensors.unwrap import PLAIN_TYPES, readable, unobserved
+
+_SHARDING_WRAPPERS = {"FullyShardedDataParallel", "DeepSpeedEngine"}
+_STAND_IN = "_hyperhooks_stand_in"
+
+
+def why_unplayable(run: RunState) -> str | None:
+    for root in run.roots:
+        classes = {kind.__name__ for _, module in root.named_modules() for kind in type(module).__mro__}
+        tensors = [param.tensor for param in root.parameters]
+        names = {type(tensor).__name__ for tensor in tensors}
+        if (
+            root.wrappers & _SHARDING_WRAPPERS
+            or "FSDPModule" in classes
+            or {"DTensor", "FlatParameter"} & names
+        ):
+            return "the model is sharded, so a replay would start collectives"
+        if any(t is not None and t.requires_grad and type(t) not in PLAIN_TYPES for t in tensors):
+            return "the model trains tensors of a special class, which a replay might change"
+    return None
+
+
+def is_stand_in(tensor: Tensor) -> bool:
+    return hasattr(tensor, _STAND_IN)
+
+
+class Player(Hook):
+    """Plays entries forward and backward. A subclass says which entries, and how the run is kept safe."""
+
+    operator_lines = operator_inputs = True
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self._made: dict[Link | Kept, Tensor] = {}
+        self._stand_ins: dict[int, Parameter] = {}
+        self._in_gradients: list[Taint] = []
+        self._has_gap = False
+
+    def _safely(self, segment: Segment, context: Context) -> contextlib.AbstractContextManager[None]:
+        raise NotImplementedError
+
+    def _plays(self, entry: Entry) -> bool:
+        raise NotImplementedError
+
+    def _set_random_state(self, device: torch.device, state: Tensor) -> None:
+        raise NotImplementedError
+
+    def on_operator(self, event: Operator, context: Context) -> None:
+        self._tracer.see(event)
+
+    def find(self, segment: Segment, earlier: Sequence[Segment], context: Context) -> Origin | None:
+        if reason := why_unplayable(context.run):
+            raise NoOrigin(reason)
+        if not segment.entries:
+            raise NoOrigin("the whole step is compiled, or its inputs were too large to keep")
+        if any(k.path and not (k.copied or is_unchanged(k.value, k.version)) for k in segment.kept):
+            raise NoOrigin("the step's inputs have since been changed in place")
+        try:
+            with self._safely(segment, context), _autocast(()), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                for played in (*earlier, segment):
+                    self._forward(played)
+                taint = self._follow(segment)
+                with no_dispatch():
+                    return None if taint is None else origin_of(taint, context.run)
+        except Exception as error:
+            raise NoOrigin(f"the replay failed: {str(error).partition(chr(10))[0][:150]}") from None
+
+    def _follow(self, segment: Segment) -> Taint | None:
+        seeds = [self._made[seed] for seed in segment.seeds if seed is not None and seed in self._made]
+        exits = [tensor for key, tensor in self._made.items() if isinstance(key, Link) and key.escapes]
+        in_loss = next(filter(None, map(self._tracer.taint_of, seeds)), None)
+        whole = bool(seeds) and not self._has_gap
+        if segment.bad_loss:
+            if in_loss is not None and not in_loss.crossed_gap:
+                return in_loss
+            if whole and in_loss is None:
+                return None
+            # The tape has a gap, such as compiled loss code. What went into the gap still tells.
+            taints = filter(None, map(self._tracer.taint_of, exits))
+            return next((taint for taint in taints if not (taint.may_be_mask or taint.crossed_gap)), None)
+        if in_loss is not None:
+            return None
+        if not (whole and all(seed.requires_grad for seed in seeds)):
+            # A gradient that is infinite at a pole is so for any gradient in place of the true one.
+            seeds += [tensor for tensor in exits if self._tracer.taint_of(tensor) is None]
+        seeds = [seed for seed in seeds if seed.requires_grad]
+        with unobserved():
+            gradients = [torch.ones_like(seed) for seed in seeds]
+        if seeds:
+            torch.autograd.backward(seeds, gradients, inputs=self._only_leaves())
+        born = [taint for taint in self._in_gradients if not taint.crossed_gap]
+        return min(born, key=lambda taint: taint.birth.order, default=None)
+
+    def _only_leaves(self) -> list[Parameter] | None:
+        return None
+
+    def _forward(self, segment: Segment) -> None:
+        done_after: dict[int, list[Link]] = defaultdict(list)
+        for index, entry in enumerate(segment.entries):
+            if self._plays(entry):
+                results = self._results(entry)
+                for slot, link in entry.results:
+                    if slot in results and (link.shape is None or results[slot].shape == link.shape):
+                        # A mode of the user's may have chosen the device.
+                        self._made[link] = results[slot].to(link.device)
+                        if not (link.escapes or link in segment.seeds):
+                            done_after[link.last_use].append(link)
+            for link in done_after.pop(index, ()):
+                self._made.pop(link, None)
+
+    def _results(self, entry: Entry) -> dict[str, Tensor]:
+        function: Any = entry.function if entry.model is None else entry.model()
+        try:
+            args, kwargs = (
+                [rebuild(item, self._value) for item in entry.args],
+                rebuild(entry.kwargs, self._value),
+            )
+            for device, state in entry.random_states.items():
+                self._set_random_state(device, state)
+            place = called_from(sys._getframe(), entry.site)
+            with torch.set_grad_enabled(entry.grad_enabled), _autocast(entry.autocast), place:
+                return dict(flatten(function(*args, **kwargs)))
+        except Exception:
+            if entry.model is not None:
+                raise
+            return {}  # it may be mere logging; if not, the loss will be missing
+
+    def _value(self, item: Any, path: str) -> Any:
+        if isinstance(item, Kept) and item not in self._made:
+            self._made[item] = self._made[item.link] if item.link in self._made else self._copy(item)
+        if isinstance(item, (Link, Kept)):
+            return self._made[item]
+        if isinstance(item, torch.Generator):
+            return item.clone_state()
+        return self._stand_in(item) if isinstance(item, Tensor) else item
+
+    def _copy(self, kept: Kept) -> Tensor:
+        with no_dispatch():
+            tensor = self._memory_for(kept).requires_grad_(kept.requires_grad)
+            if kept.computed:
+                self._has_gap = True
+                tensor.register_post_accumulate_grad_hook(self._take_gradient)
+                tensor = tensor.clone()  # no leaf, so it may be changed in place
+        self._tracer.label(tensor, kept)
+        return tensor
+
+    def _memory_for(self, kept: Kept) -> Tensor:
+        return kept.value.detach().clone()
+
+    def _stand_in(self, weight: Tensor) -> Tensor:
+        """A new leaf carries none of the hooks that step optimizers or wake DDP."""
+        if id(weight) not in self._stand_ins:
+            with unobserved():
+                stand_in = Parameter(self._values_of(weight), weight.requires_grad)
+            self._stand_ins[id(weight)] = stand_in
+            setattr(stand_in, _STAND_IN, True)
+            if weight.requires_grad:
+                stand_in.register_post_accumulate_grad_hook(self._take_gradient)
+        return self._stand_ins[id(weight)]
+
+    def _values_of(self, weight: Tensor) -> Tensor:
+        return weight.data
+
+    def _take_gradient(self, leaf: Tensor) -> None:
+        if leaf.grad is not None and (taint := self._tracer.taint_of(leaf.grad)) is not None:
+            self._in_gradients.append(taint)
+        leaf.grad = None  # so that a replay needs no room for a second set
+
+
+@contextlib.contextmanager
+def _autocast(state: Sequence[tuple[str, torch.dtype]]) -> Iterator[None]:
+    wanted: dict[str, torch.dtype | None] = {kind: None for kind, _ in autocast_state()}
+    with contextlib.ExitStack() as stack:
+        for kind, dtype in {**wanted, **dict(state)}.items():
+            stack.enter_context(torch.autocast(kind, dtype, enabled=dtype is not None))
+        yield
+
+
+class Playback(Player):
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__(tracer)
+        self._sandbox = Sandbox()
+        self._room = 0
+
+    def find(self, segment: Segment, earlier: Sequence[Segment], context: Context) -> Origin | None:
+        origin = super().find(segment, earlier, context)
+        return None if origin is not None and origin.cause is Cause.UNTRACED else origin
+
+    @contextlib.contextmanager
+    def _safely(self, segment: Segment, context: Context) -> Iterator[None]:
+        self._room = spare_host_bytes()
+        differentiates = any(entry.function is torch.autograd.grad for entry in segment.entries)
+        pack = self._save if differentiates or not segment.bad_loss else lambda tensor: None
+        saving = torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved)
+        with context.aside(self), self._sandbox.on(), saving:
+            yield
+
+    def _save(self, tensor: Tensor) -> Tensor:
+        # Nothing is checkpointed here. A device that runs out of memory raises, but the host would kill us.
+        if tensor.is_cpu and not self._sandbox.is_shared(tensor):
+            self._room -= size_in_bytes(tensor)
+            if self._room < 0:
+                raise MemoryError("its activations do not fit into memory")
+        return tensor.detach()
+
+    def _plays(self, entry: Entry) -> bool:
+        return entry.model is None and entry.site.operator != "register_hook"
+
+    def _set_random_state(self, device: torch.device, state: Tensor) -> None:
+        self._sandbox.generator(device).set_state(state)
+
+    def _value(self, item: Any, path: str) -> Any:
+        if isinstance(item, Link) and item.untaped and item not in self._made:
+            real = item.tensor() if item.held is None else item.held
+            if real is not None and is_unchanged(real, item.version):
+                self._made[item] = self._copy(Kept(real, False, None, 0, real.is_floating_point(), False))
+                if self._made[item].requires_grad:
+                    self._made[item].register_post_accumulate_grad_hook(self._take_gradient)
+                    self._made[item] = self._made[item].clone()
+        return super()._value(item, path)
+
+    def _memory_for(self, kept: Kept) -> Tensor:
+        return kept.value.clone() if kept.copied or kept.path else self._values_of(kept.value)
+
+    def _copy(self, kept: Kept) -> Tensor:
+        _require_plain(kept.value)
+        return super()._copy(kept)
+
+    def _values_of(self, weight: Tensor) -> Tensor:
+        _require_plain(weight)
+        self._sandbox.share(weight)
+        return weight.data
+
+
+def _require_plain(tensor: Tensor) -> None:
+    """A subclass's methods are the user's code, and a tensor whose memory was freed must not be read."""
+    with unobserved():
+        if type(tensor) not in PLAIN_TYPES or readable(tensor) is None:
+            raise TypeError("a tensor cannot be read")
