@@ -1,6 +1,7 @@
 """Tiny models, texts and loops for the tests of the data and loss checks."""
 
 import json
+import re
 import tempfile
 
 import torch
@@ -103,7 +104,7 @@ def watch(run, optimizer=None):
         hyperhooks.attach(None, optimizer, dir=folder) as attachment,
     ):
         run()
-    assert not [check for check in attachment.checks if "failed (" in check.reason]
+    assert not [check for check in attachment.checks if re.search("failed \\(|hyperhooks uses", check.reason)]
     return attachment
 
 

@@ -76,7 +76,9 @@ def audit(script, *arguments, defaults=False):
     ):
         del unused
         model = script(*arguments)
-    broken = [check for check in run.checks if " failed (" in check.reason]
+    broken = [
+        check for check in run.checks if " failed (" in check.reason or "hyperhooks uses" in check.reason
+    ]
     assert not broken, broken
     if model is not None:
         torch.manual_seed(0)

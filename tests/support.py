@@ -12,6 +12,11 @@ import pytest
 PROJECT = Path(__file__).resolve().parent.parent
 SHARED = PROJECT.parent / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the shared data is not beside the checkout")
+needs_sight = pytest.mark.xfail(
+    raises=AssertionError,
+    strict=True,
+    reason="the check is skipped: it cannot see into compiled or fused code",
+)
 
 
 def clean_environment(**variables):

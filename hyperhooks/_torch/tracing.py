@@ -15,7 +15,8 @@ _FRAMES = "torch._C._dynamo.eval_frame"
 _ACTION = Name(f"{_FRAMES}._FrameAction")
 _STRATEGY = Name(f"{_FRAMES}._FrameExecStrategy")
 _SET_STRATEGY = Name(f"{_FRAMES}.set_code_exec_strategy")
-ENTER_COMPILED_CODE = Name("torch._dynamo.eval_frame._maybe_set_eval_frame")
+DYNAMO = "torch._dynamo.eval_frame"
+ENTER_COMPILED_CODE = Name(f"{DYNAMO}._maybe_set_eval_frame")
 
 
 def skip_frames(skipped: Callable[..., Any], below: str) -> None:

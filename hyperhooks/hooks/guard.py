@@ -23,6 +23,7 @@ from hyperhooks.hooks.naming import common_module, count_of
 from hyperhooks.hooks.nonfinite import bad_among, left_bad_weights
 
 LOSS_CHECK, GRADIENT_CHECK = "finite-loss", "finite-gradients"
+_MOST_SKIPS_IN_A_ROW = 4
 
 BAD_GRADIENT = Code(
     "nonfinite-gradient",
@@ -43,6 +44,7 @@ class Guard(Hook):
         """The gradients are bad, and the update is code that may or may not skip them."""
         self._blamed: set[str] = set()
         self._scaled = False
+        self._skipped_in_a_row = 0
         self._bad_loss_step: int | None = None
 
     def blame(self, check: str) -> None:
@@ -60,6 +62,7 @@ class Guard(Hook):
             context.skip(hidden or "no parameter had a gradient", GRADIENT_CHECK)
         elif norms.finite:
             context.passed(GRADIENT_CHECK)
+            self._skipped_in_a_row = 0
         elif not (self._awaits_update or (self._scaled and event.optimizer is None)):
             self._suspects = [param for param, norm in norms.by_parameter.items() if not math.isfinite(norm)]
             self._suspicion = self._describe(event)
@@ -87,7 +90,11 @@ class Guard(Hook):
 
     def on_after_update(self, event: AfterUpdate, context: Context) -> None:
         if self._awaits_update:
-            self._settle(context, applied=left_bad_weights(event))
+            applied = left_bad_weights(event)
+            self._settle(context, applied)
+            self._skipped_in_a_row += 1
+            if not applied and self._skipped_in_a_row <= _MOST_SKIPS_IN_A_ROW:
+                self._bad_loss_step = event.step  # as under a scaler, the bad loss has cost only its batch
 
     def on_backward_start(self, event: BackwardStart, context: Context) -> None:
         if self._awaits_update and not bad_among(self._suspects, gradients=True):

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from hyperhooks.events import RootCall
+from hyperhooks.objects import class_attribute, items_of
 from hyperhooks.records import Contract
+from hyperhooks.tensors.nested import is_tensor
 
 USUAL_MODALITY_FIELDS = (
     "pixel_values",
@@ -26,11 +28,10 @@ USUAL_MODALITY_FIELDS = (
 
 
 def is_given(value: Any) -> bool:
-    if hasattr(value, "is_nested"):
+    if is_tensor(value):
         return bool(value.is_nested or value.numel())
-    return value is not None and not (
-        isinstance(value, (list, tuple)) and all(item is None for item in value)
-    )
+    is_list = issubclass(type(value), (list, tuple))
+    return value is not None and not (is_list and all(item is None for _, item in items_of(value)))
 
 
 @dataclass
@@ -57,7 +58,8 @@ class Inputs:
 
 
 def _may_lack(value: Any) -> bool:
-    return not is_given(value) or isinstance(value, Mapping) or is_dataclass(value)
+    is_batch = issubclass(type(value), Mapping) or class_attribute(value, "__dataclass_fields__") is not None
+    return is_batch or not is_given(value)
 
 
 def _parameters(event: RootCall) -> list[str]:

@@ -12,6 +12,7 @@ import torch
 from hyperhooks.events.source import frames
 from hyperhooks.objects import class_attribute, first_items
 from hyperhooks.runtime.stack import variables
+from hyperhooks.tensors.nested import is_tensor
 
 _MOST_FIELDS = 256
 _ENTRY_METHODS = ("forward", "training_step", "validation_step")
@@ -63,9 +64,9 @@ def _opened(arguments: dict[str, Any]) -> dict[str, Any]:
     inner: dict[str, Any] = {}
     for name, value in arguments.items():
         members = _members(value)
-        if members is not None and any(isinstance(member, torch.Tensor) for member in members.values()):
+        if members is not None and any(is_tensor(member) for member in members.values()):
             inner.update(members)
-        elif name == "batch" and isinstance(value, (tuple, list)):
+        elif name == "batch" and issubclass(type(value), (tuple, list)):
             for index, item in first_items(value, _MOST_FIELDS):
                 inner.update(_members(item) or {f"{name}.{index}": item})
     return {**arguments, **{name: value for name, value in inner.items() if arguments.get(name) is None}}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import Tensor
 
@@ -14,6 +14,11 @@ MAX_DEPTH = 8
 MAX_ITEMS = 4096
 """How many items of containers one call looks at, in all."""
 _LEAVES = frozenset({type(None), bool, int, float, str, bytes})
+
+
+def is_tensor(value: Any) -> TypeGuard[Tensor]:
+    """For a value of the user's: `isinstance` would ask a proxy for its `__class__`."""
+    return issubclass(type(value), Tensor)
 
 
 def flatten(value: Any, limit: int = MAX_TENSORS) -> list[tuple[str, Tensor]]:

@@ -57,7 +57,7 @@ def test_no_limit(reference, tmp_path):
 
 def test_exact_and_tolerances(reference, tmp_path):
     assert live(tmp_path, reference, **faulty(1 + 2e-7, 2))[1] == "passed"
-    assert live(tmp_path, reference, **faulty(1 + 2e-7, 2), exact=True)[2][0][0] == "body.4"
+    assert live(tmp_path, reference, **faulty(1 + 2e-7, 2), exact=True, diff_nums=1)[2][0][0] == "body.4"
     assert live(tmp_path, reference, **faulty(1.001, 2), tolerances={"body.4": 0.01})[1] == "passed"
 
 
@@ -71,7 +71,7 @@ def test_operators_and_a_harmless_extra_one(tmp_path):
     assert live(tmp_path, reference, **faulty(1.0, 0))[1] == "passed"
     model = build("conv")
     model.body[1].eps = 0.01
-    assert live(tmp_path, reference, model)[2][0][0].startswith("body.1/")
+    assert live(tmp_path, reference, model, diff_nums=1)[2][0][0].startswith("body.1/")
 
 
 def test_a_reference_without_these_steps_is_no_pass(reference, tmp_path):

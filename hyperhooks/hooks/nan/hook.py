@@ -103,6 +103,7 @@ class NanHook(Hook):
     def on_backward_start(self, event: BackwardStart, context: Context) -> None:
         if event.mode is not Mode.TRAIN:
             return
+        self._norms = None
         if self._tape.segments:
             self._notice_dropped_gradients(context)
         self._tape.start_backward(event.outputs, event.micro)

@@ -17,6 +17,7 @@ from hyperhooks._torch import Unavailable
 from hyperhooks._torch.autograd import in_backward, in_function_forward, running_function
 from hyperhooks._torch.modes import require_function_modes
 from hyperhooks._torch.tracing import (
+    DYNAMO,
     ENTER_COMPILED_CODE,
     frame_callback,
     is_being_traced,
@@ -112,7 +113,7 @@ class TapeLens(Lens):
         self._switch(bool(self._open and heard and has_room and not failed))
 
     def _switch(self, on: bool) -> None:
-        if on and not self._watches_dynamo and "torch._dynamo.eval_frame" in sys.modules:
+        if on and not self._watches_dynamo and DYNAMO in sys.modules:
             self._watches_dynamo = True
             with contextlib.suppress(Unavailable):  # that costs one more compilation, and changes no result
                 observe(self._runtime, *ENTER_COMPILED_CODE.place(), self._before_compiled_code)

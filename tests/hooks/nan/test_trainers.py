@@ -116,7 +116,7 @@ def test_only_the_rank_of_birth_has_an_origin(preset, manner, tmp_path):
     outcome = on_two_ranks(tmp_path, preset, manner)
     (finding,) = [finding for finding in outcome.alarms if finding.facts.get("operator")]
     assert (*place(finding), finding.rank) == ("nan-in-backward", 2, "root", "sqrt", LINE, 1)
-    assert [outcome.run.artifacts(rank) for rank in (0, 1)] == [[], ["nan-2"]]
+    assert [outcome.run.note("nan", rank) is not None for rank in (0, 1)] == [False, True]
 
 
 def test_a_replay_starts_no_collective(tmp_path):

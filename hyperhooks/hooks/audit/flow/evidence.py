@@ -9,7 +9,7 @@ from torch import Tensor
 from hyperhooks.events import Detail, Mode, Param, RootCall, RootReturn
 from hyperhooks.hooks.audit.flow.trace import Cut, Origin, Trace
 from hyperhooks.hooks.modalities import USUAL_MODALITY_FIELDS, is_given
-from hyperhooks.tensors.nested import flatten
+from hyperhooks.tensors.nested import flatten, is_tensor
 
 _MOST_PASSES = 16
 _MOST_CALLS = 64
@@ -19,7 +19,7 @@ _FUSED = "tracing would take a MultiheadAttention in eval mode off its fused pat
 
 
 def _is_modality(name: str, value: object) -> bool:
-    is_signal = isinstance(value, Tensor) and value.is_floating_point() and value.dim() >= 3
+    is_signal = is_tensor(value) and value.is_floating_point() and value.dim() >= 3
     return name in USUAL_MODALITY_FIELDS or (is_signal and not name.startswith(("batch.", "args.")))
 
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from hyperhooks._torch.autograd import is_custom, result_shape, saved_tensor
+from hyperhooks._torch.autograd import is_custom, result_shape, saved_names, saved_tensor
 from hyperhooks.collector.context import Context
 from hyperhooks.events import BackwardStart
 from hyperhooks.findings import Code, Severity
@@ -80,7 +80,8 @@ def _constant_shape(node: Node, own: Shape, place: Place | None) -> Shape | None
     if place is not None and len(place.shapes) == 2 and own in place.shapes:
         return place.shapes[place.shapes[0] == own]
     names = ("target", "self") if graph.kind(node) in _LIBRARY_LOSSES else ("other", "self")
-    tensor = saved_tensor(node, names[node.next_functions[0][0] is None])
+    name = names[node.next_functions[0][0] is None]
+    tensor = saved_tensor(node, name) if name in saved_names(node.__class__) else None
     if tensor is None:
         return None
     shape = [size if stride else 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]

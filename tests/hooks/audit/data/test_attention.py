@@ -18,6 +18,7 @@ from data_runs import (
     token_loss,
     train,
 )
+from support import needs_sight
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -86,7 +87,9 @@ class Encoder(nn.Module):
         (WRONG, lambda mask: mask == 1, Encoder),
         (WRONG, lambda mask: mask.float(), Encoder),
         (DROPPED, lambda mask: None, Encoder),
-        (WRONG, lambda mask: mask.float(), lambda hides: compiled(Encoder(hides))),
+        pytest.param(
+            WRONG, lambda mask: mask.float(), lambda hides: compiled(Encoder(hides)), marks=needs_sight
+        ),
     ],
 )
 def test_torchs_own_layers(code, hides, build):
@@ -170,7 +173,8 @@ class Packed(Decoder):
 
 @pytest.mark.parametrize("separates", [True, False])
 @pytest.mark.parametrize(
-    "mixer, compiles", [("fused", False), ("softmax", False), ("module", False), ("fused", True)]
+    "mixer, compiles",
+    [("fused", False), ("softmax", False), ("module", False), pytest.param("fused", True, marks=needs_sight)],
 )
 def test_packing_by_hand(mixer, compiles, separates):
     model = Packed(mixer, separates)
@@ -180,3 +184,12 @@ def test_packing_by_hand(mixer, compiles, separates):
     )
     expect(run, *([] if separates else [LEAK, "positions"]))
     assert status_of(run, "packed-documents").status == ("passed" if separates else "failed")
+
+
+def test_what_a_compiled_model_hides_is_skipped_and_not_passed():
+    run = train(compiled(Encoder(lambda mask: mask.float())), lambda m, _: m(*padded(tight=False)), range(4))
+    packed = train(
+        compiled(Packed("fused", False)), lambda m, _: token_loss(m(t := text(), PACKED)[:, :-1], t[:, 1:])
+    )
+    for check in (status_of(run, "attention-mask"), status_of(packed, "packed-documents")):
+        assert check.status == "skipped" and "compiled" in check.reason

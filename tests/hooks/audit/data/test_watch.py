@@ -20,7 +20,7 @@ def next_token(model, _):
     return model(ids[:, :-1], ids[:, 1:])
 
 
-def test_looking_inside_a_compiled_model_changes_nothing():
+def test_a_suspicion_about_a_compiled_model_changes_nothing():
     weights = []
     for watched in (True, False):
         torch.manual_seed(0)
@@ -28,7 +28,7 @@ def test_looking_inside_a_compiled_model_changes_nothing():
         model.calls = torch.zeros(())
         fast, optimizer = compiled(model), torch.optim.SGD(model.parameters(), lr=0.01)
         if watched:
-            assert status_of(train(fast, next_token), "label-shift").status == "passed"
+            assert status_of(train(fast, next_token), "label-shift").status == "skipped"
         for step in () if watched else range(5):
             optimizer.zero_grad()
             next_token(fast, step).backward()

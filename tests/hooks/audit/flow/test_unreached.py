@@ -18,6 +18,7 @@ from learning import (
     status,
     train,
 )
+from support import needs_sight
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -70,6 +71,7 @@ def test_the_line_is_that_of_the_detach():
     assert finding.facts["source"].endswith(f":{CUTS['detach'].__code__.co_firstlineno}")
 
 
+@needs_sight
 def test_a_cut_inside_a_compiled_model():
     def script():
         model = net(CUTS["detach"])
@@ -80,6 +82,7 @@ def test_a_cut_inside_a_compiled_model():
 
 
 @pytest.mark.parametrize("cut", ["detach", "no_grad"])
+@needs_sight
 def test_a_cut_between_compiled_parts(cut):
     def script():
         model = Net()

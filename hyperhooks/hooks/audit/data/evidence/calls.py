@@ -6,15 +6,13 @@ import dis
 import inspect
 from typing import Any
 
-import torch
-
 from hyperhooks._torch.modules import parts_in
 from hyperhooks.events import Detail, RootCall
 from hyperhooks.events.model import is_under, unwrap
 from hyperhooks.events.source import source_line
 from hyperhooks.hooks.audit.data.evidence.record import Given
 from hyperhooks.hooks.audit.data.evidence.values import grid
-from hyperhooks.tensors.nested import flatten
+from hyperhooks.tensors.nested import flatten, is_tensor
 
 
 def _parameters(module: Any) -> list[inspect.Parameter]:
@@ -66,7 +64,7 @@ def is_transformers_model(call: Given) -> bool:
 def _own_arguments(event: RootCall) -> dict[str, Any]:
     names = names_taken(unwrap(event.module))
     named = {**dict(zip(names, event.args, strict=False)), **event.kwargs}
-    batches = [value for value in named.values() if not isinstance(value, torch.Tensor)]
+    batches = [value for value in named.values() if not is_tensor(value)]
     return {**{slot: tensor for batch in batches for slot, tensor in flatten(batch, 32)}, **named}
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hyperhooks.tensors.nested import is_tensor
 from hyperhooks.tensors.unwrap import is_distributed, readable, unobserved
 
 MOST_INTEGERS = 1 << 21
@@ -15,7 +16,7 @@ _WHOLE = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.
 
 
 def is_dense(value: Any) -> TypeGuard[Tensor]:
-    return isinstance(value, Tensor) and value.layout is torch.strided and not value.is_nested
+    return is_tensor(value) and value.layout is torch.strided and not value.is_nested
 
 
 def plain(value: Any) -> Tensor | None:
