@@ -8,10 +8,18 @@ PACKAGING := pyproject.toml setup.py hyperhooks.pth $(wildcard hyperhooks/tensor
 
 # Compiling all that pip installs takes minutes, so Python compiles what gets imported, and must keep it.
 # The benchmarks time first imports, so an install for them is compiled.
-demo test: COMPILE := --no-compile
+demo test test-all test-torch test-install test-lowest: COMPILE := --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint benchmark test-mindspore
+.PHONY: demo test test-all test-torch test-install test-lowest test-mindspore lint benchmark
+
+PYTEST := pytest -q -n 2 --dist worksteal
+TORCH_FACING := $(addprefix tests/,torch_names harm runtime tensors hooks wiring testing integrations/test_loops.py \
+	distributed test_shared_cases.py)
+NEEDS_NO_EXTRA := $(addprefix tests/,torch_names harm/test_random_programs.py harm/test_no_data.py \
+	runtime/test_steps.py wiring/test_activation.py cli/test_show.py)
+# Each torch has an environment of its own, such as .venv-torch-2.8.0.
+TORCH_VENV := $(VENV)-$(subst ==,-,$(firstword $(TORCH)))
 
 demo: $(VENV)/with-transformers
 	@echo "\n== A healthy fine-tune, with the script unchanged"
@@ -21,7 +29,25 @@ demo: $(VENV)/with-transformers
 	HYPERHOOKS=1 $(BIN)/python examples/vision_text.py
 
 test: lint
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/$(PYTEST)
+
+test-all: lint
+	$(BIN)/$(PYTEST) -m ""
+
+# make test-torch TORCH=torch==2.8.0
+test-torch: $(TORCH_VENV)/tests-installed
+	$(TORCH_VENV)/bin/$(PYTEST) $(TORCH_FACING)
+
+# What a newcomer gets from `pip install .`, with the torch that pip chooses.
+test-install:
+	$(PYTHON) -m venv --clear $(VENV)-install
+	$(VENV)-install/bin/pip install -q $(COMPILE) . pytest pytest-xdist hypothesis
+	$(VENV)-install/bin/pip list 2>/dev/null | grep '^torch '
+	$(VENV)-install/bin/$(PYTEST) $(NEEDS_NO_EXTRA)
+
+# Every `>=` of pyproject.toml taken as `==`.
+test-lowest: $(VENV)-lowest/installed
+	$(VENV)-lowest/bin/$(PYTEST)
 
 lint: $(VENV)/with-test
 	$(BIN)/ruff check .
@@ -43,6 +69,18 @@ $(VENV)/torch-installed:
 
 $(VENV)/with-%: $(VENV)/torch-installed $(PACKAGING)
 	$(BIN)/pip install -q $(COMPILE) -e ".[$*]"
+	touch $@
+
+$(TORCH_VENV)/tests-installed: $(PACKAGING)
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q $(COMPILE) $(TORCH)
+	$(@D)/bin/pip install -q $(COMPILE) $(firstword $(TORCH)) -e ".[test]"
+	touch $@
+
+$(VENV)-lowest/installed: $(PACKAGING)
+	$(PYTHON) -m venv $(@D)
+	sed -nE 's/.*"([A-Za-z-]+)>=([0-9.]+).*/\1==\2/p' pyproject.toml > $(@D)/lowest.txt
+	$(@D)/bin/pip install -q $(COMPILE) -c $(@D)/lowest.txt -e ".[test]"
 	touch $@
 
 # MindSpore takes 3 GB and an older NumPy, so it has an environment of its own, without torch.

@@ -241,11 +241,19 @@ class Playback(Player):
         if isinstance(item, Link) and item.untaped and item not in self._made:
             real = item.tensor() if item.held is None else item.held
             if real is not None and is_unchanged(real, item.version):
-                self._made[item] = self._copy(Kept(real, False, None, 0, real.is_floating_point(), False))
-                if self._made[item].requires_grad:
-                    self._made[item].register_post_accumulate_grad_hook(self._take_gradient)
-                    self._made[item] = self._made[item].clone()
+                self._made[item] = self._model_output(real)
         return super()._value(item, path)
+
+    def _model_output(self, real: Tensor) -> Tensor:
+        """The loss code starts from it. Labelled as from outside, it is never taken for an origin."""
+        learns = real.is_floating_point()
+        leaf = self._copy(
+            Kept(real, copied=False, version=None, address=0, requires_grad=learns, computed=False)
+        )
+        if not learns:
+            return leaf
+        leaf.register_post_accumulate_grad_hook(self._take_gradient)
+        return leaf.clone()
 
     def _memory_for(self, kept: Kept) -> Tensor:
         return kept.value.clone() if kept.copied or kept.path else self._values_of(kept.value)

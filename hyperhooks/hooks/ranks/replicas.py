@@ -94,7 +94,7 @@ class Watch:
 
     def _why_unsynchronised(self, thorough: bool) -> dict[str, Any]:
         """What this rank alone can see of why DDP has not averaged the gradients."""
-        for wrapper in filter(lambda item: item is not None, (ref() for ref in self.spread.wrappers)):
+        for wrapper in [alive for ref in self.spread.wrappers if (alive := ref()) is not None]:
             state = vars(wrapper)
             if not self.through_wrapper and wrapper.module is self.root.module:
                 return {"cause": "bypassed", "source": self.called_at}
