@@ -71,6 +71,11 @@ class Context:
         for name in (check,) if check else self.hook.checks:
             self._collector.ledger.skip(name, reason)
 
+    def withdraw(self, reason: str, check: str | None = None) -> None:
+        """The check, or all of the hook's, has missed something, so it no longer counts as passed."""
+        for name in (check,) if check else self.hook.checks:
+            self._collector.ledger.abandon(name, reason)
+
     def sleep(self) -> None:
         """Hear nothing more, and cost nothing, until the next `Wake` or `RunEnd`."""
         self.asleep = True

@@ -18,15 +18,17 @@ def loud(*names):
         return call
     return {name: method(name) for name in names}
 
-SPECIAL = ("__iter__", "__len__", "__getitem__", "__bool__", "__repr__", "__copy__", "__reduce_ex__", "items", "values")
+SPECIAL = "__iter__ __len__ __getitem__ __bool__ __repr__ __copy__ __reduce_ex__ items values".split()
 Proxy = type("Proxy", (), loud("__getattribute__", "__eq__", *SPECIAL))
-Lazy = type("Lazy", (), {**loud("__getattr__"), **{k: property(v) for k, v in loud("__class__", "__dict__").items()}})
+FAKED = {name: property(method) for name, method in loud("__class__", "__dict__").items()}
+Lazy = type("Lazy", (), {**loud("__getattr__"), **FAKED})
 Table, Rows = type("Table", (dict,), loud(*SPECIAL)), type("Rows", (list,), loud(*SPECIAL))
 Record = dataclasses.make_dataclass("Record", ["size"], namespace=loud("__copy__", "__reduce_ex__"))
 np.savez("arrays.npz", a=np.ones(2))
 
 def odd():
-    return [Proxy(), Lazy(), Table(a=1), Rows([1]), Record(1), weakref.proxy(nn.Identity()), np.load("arrays.npz").f]
+    others = [weakref.proxy(nn.Identity()), np.load("arrays.npz").f]
+    return [Proxy(), Lazy(), Table(a=1), Rows([1]), Record(1), *others]
 
 class Net(nn.Module):
     def __init__(self):

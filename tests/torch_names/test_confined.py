@@ -13,16 +13,8 @@ SOURCES = sorted(
 OUTSIDE = [path for path in SOURCES if "_torch" not in path.relative_to(PROJECT).parts]
 PRIVATE = re.compile(r"_[A-Za-z]\w*")
 NOT_TORCHS = {
-    *(
-        "_getframe",
-        "_replace",
-        "_asdict",
-        "_make",
-        "_fields",
-        "_exit",
-        "_bootstrap",
-        "_run_exitfuncs",
-    ),  # Python
+    *("_getframe", "_current_frames", "_exit", "_bootstrap", "_run_exitfuncs"),  # Python
+    *("_replace", "_asdict", "_make", "_fields"),  # named tuples
     *("_tied_weights_keys", "_dataloaders", "_models", "_optimizers", "_schedulers"),  # Hugging Face
     *("_data", "_scale", "_gemm_input_role"),  # torchao
     *("_pynative_executor", "_requires_grad"),  # MindSpore

@@ -229,6 +229,8 @@ class Cases:
             self._has_exact_origin = True
             self.follow_up.stop()
         self._has_alarm |= finding.is_alarm
+        if origin.is_guess:
+            context.withdraw(f"the origin of a NaN was out of sight at step {case.step}")
         others = [other for other in self._search.tape.segments if other is not case.segment]
         segments = others if case.segment is None else [case.segment, *others]
         context.report(self._evidence.keep(finding, origin, segments, context), CHECK)

@@ -140,7 +140,7 @@ def test_neither_checkpointing_nor_overflow_nums_is_in_the_way(direction, reentr
 @pytest.mark.parametrize("direction", FAULTS)
 def test_an_update_that_ruins_the_weights_is_exact_whoever_makes_it(manner, direction):
     model = Net()
-    attached = train(model, manner, planted(model, direction, [2]))
+    attached = train(model, manner, planted(model, direction, range(2, 8)))
     (finding,) = [finding for finding in attached.findings if finding.is_alarm]
     assert (*place(finding), finding.step) == (f"nan-in-{direction}", "block.3", "sqrt", "domain", 2)
     assert len(CALLS) == 9
