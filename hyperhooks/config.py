@@ -13,8 +13,10 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidat
 
 from hyperhooks.files import InputError, read_document, suggestion, validate
 from hyperhooks.records import Contract
+from hyperhooks.typed import items_of
 
 PRESETS = ("stats", "state", "ops", "tensors", "structure", "nan", "precision", "profile", "strict")
+_ON, _OFF = ("1", "true", "on", "yes"), ("0", "false", "off", "no")
 _CONFIG_ENDINGS = (".yaml", ".yml", ".json", ".toml")
 
 
@@ -32,8 +34,8 @@ class Ranges:
             return cls(((value.start, value.stop - 1),))
         items = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
         spans = []
-        for part in filter(None, (part.strip() for item in items for part in str(item).split(","))):
-            match = re.fullmatch(r"(\d{1,18})\s*(?:([-–])\s*(\d{1,18})?)?", part)
+        for part in (part for item in items for part in items_of(str(item))):
+            match = re.fullmatch(r"(\d{1,18})(?:\.0)?\s*(?:([-–])\s*(\d{1,18})?)?", part)
             if match is None:
                 raise ValueError(f"'{part}' is no whole number or range. Write them as in 0-3,100.")
             first = int(match[1])
@@ -143,7 +145,7 @@ class Settings(Section):
     def _known_presets(cls, names: list[str]) -> list[str]:
         names = [name.strip().lower() for item in names for name in item.split(",")]
         for name in names:
-            if name not in ("", "1", *PRESETS):
+            if name not in ("", *_ON, *PRESETS):
                 raise ValueError(f"unknown preset '{name}'. {suggestion(name, PRESETS)}")
         return [name for name in names if name in PRESETS]
 
@@ -178,7 +180,8 @@ def _plain(value: Any) -> Any:
 
 
 def switch() -> str:
-    return os.environ.get("HYPERHOOKS", "").strip()
+    value = os.environ.get("HYPERHOOKS", "").strip()
+    return "0" if value.lower() in _OFF else value
 
 
 def is_config_file(choice: str) -> bool:

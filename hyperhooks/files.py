@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import difflib
 import json
 import os
@@ -10,6 +9,7 @@ import re
 import sys
 from collections.abc import Iterable, Mapping
 from enum import Enum
+from fractions import Fraction
 from functools import cache
 from pathlib import Path
 from types import UnionType
@@ -24,6 +24,8 @@ from typing import (
     get_origin,
     get_type_hints,
 )
+
+from hyperhooks import typed
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -59,17 +61,6 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f"Did you mean '{matches[0]}'?" if matches else f"Choose from: {', '.join(known)}."
 
 
-def encoding_of(head: bytes) -> str:
-    """The codec for a text that starts with `head`: UTF-8, or UTF-16 or UTF-32 as Windows saves them."""
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if len(head) >= 4 and head[:4].count(0) == 2 and head[0:4:2].count(0) != 1:
-        return "utf-16-le" if head[0] else "utf-16-be"
-    return "utf-8-sig"
-
-
 def read_text(path: str | os.PathLike[str], max_bytes: int = MAX_BYTES) -> str:
     """The file's text, with every kind of line end as a newline."""
     try:
@@ -80,9 +71,9 @@ def read_text(path: str | os.PathLike[str], max_bytes: int = MAX_BYTES) -> str:
     if len(raw) > max_bytes:
         raise InputError(f"{path}: the file is over the limit of {max_bytes:,} bytes.")
     try:
-        text = raw.decode(encoding_of(raw))
+        text = raw.decode(json.detect_encoding(raw))  # UTF-8, or UTF-16 or UTF-32 as Windows saves them
     except UnicodeDecodeError as error:
-        line = raw[: error.start].decode(encoding_of(raw), "replace").count("\n") + 1
+        line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
@@ -92,6 +83,7 @@ def read_document(path: str | os.PathLike[str], max_bytes: int = MAX_BYTES) -> A
     text = read_text(path, max_bytes)
     parse = {".json": _parse_json, ".toml": _parse_toml}.get(Path(path).suffix.lower(), _parse_yaml)
     try:
+        typed.refuse_grouped_numbers_in_lists(text)
         data = parse(text)
         _check_size(data)
     except RecursionError:
@@ -190,8 +182,12 @@ def _yaml_children(node: Any) -> list[Any]:
     if node.id == "sequence":
         return node.value
     seen = set()
-    for key, _ in node.value:
+    for key, value in node.value:
         line = key.start_mark.line + 1
+        if node.flow_style and value.value == "" and re.fullmatch("[0-9]{3}", str(key.value)):
+            raise ValueError(
+                f"line {line}: inside braces a comma ends the value. Leave out thousands separators."
+            )
         if key.id != "scalar":
             raise ValueError(f"line {line}: a key must be plain text.")
         if key.value in seen and key.value != "<<" and not key.value.startswith("_comment"):
@@ -275,10 +271,15 @@ def _respelt(value: Any, annotation: Any, source: object) -> Any:
     if not isinstance(value, (str, dict, list)):
         return value
     kinds = _alternatives(annotation)
-    if isinstance(value, str):
-        return (
-            value if str in kinds else _spelling(value, [name for kind in kinds for name in _choices(kind)])
-        )
+    if isinstance(value, str) and str not in kinds:
+        if not any(get_origin(kind) in (list, tuple) for kind in kinds):
+            if {int, float, Fraction} & {kind for kind in kinds if isinstance(kind, type)}:
+                value = _number(value, int in kinds and float not in kinds, source)
+            return _spelling(value, [name for kind in kinds for name in _choices(kind)])
+        try:
+            value = typed.items_of(value)
+        except ValueError as error:
+            raise InputError(f"{source}: {error}") from None
     for kind in kinds:
         arguments = get_args(kind)
         if isinstance(value, dict) and (fields := _fields(kind)):
@@ -290,13 +291,22 @@ def _respelt(value: Any, annotation: Any, source: object) -> Any:
     return value
 
 
+def _number(text: str, is_count: bool, source: object) -> str:
+    plain = typed.without_separators(text)
+    if not is_count and text.count(",") == 1 and plain != text and not text.endswith(",000"):
+        raise InputError(
+            f"{source}: '{text}' could be {plain} or {text.replace(',', '.')}. Write one of those."
+        )
+    return plain
+
+
 def _respelt_keys(data: dict[Any, Any], known: Iterable[Any], types: dict[Any, Any], source: object) -> Any:
     result = {}
-    for typed, value in data.items():
-        key = _spelling(typed, known)
+    for given, value in data.items():
+        key = _spelling(given, known)
         if key in result:
             raise InputError(f"{source}: the key '{key}' stands twice, in different letter cases.")
-        result[key] = _respelt(value, types.get(key, types.get(typed)), source)
+        result[key] = _respelt(value, types.get(key, types.get(given)), source)
     return result
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from enum import Enum
 from typing import Any
@@ -24,6 +24,12 @@ class Status(_Text):
     PASSED = "passed"
     FAILED = "failed"
     SKIPPED = "skipped"
+
+
+class Verdict(_Text):
+    FAULTS = "faults"  # there is an error or a warning
+    CLEAN = "clean"  # the run was seen to train, and there is none
+    INCOMPLETE = "incomplete"  # there is none, but that proves nothing
 
 
 def jsonable(value: Any) -> Any:
@@ -119,12 +125,45 @@ class Check:
     name: str
     status: Status
     reason: str = ""
+    blind: bool = False
+    """It was skipped though it applies to this run, since it could not see."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "status", Status(self.status))
 
+    def to_json(self) -> dict[str, Any]:
+        return {"name": self.name, "status": self.status.value, "reason": self.reason, "blind": self.blind}
+
+
+@dataclass(frozen=True)
+class Lapse:
+    """A reason why a run without findings is not known to be clean."""
+
+    cause: str
+    """`unseen` steps, a `failure` of our own, or `damage` to the record."""
+    message: str
+    advice: str = ""
+
     def to_json(self) -> dict[str, str]:
-        return {"name": self.name, "status": self.status.value, "reason": self.reason}
+        return dict(vars(self))
+
+    def as_finding(self) -> Finding:
+        return Finding("incomplete", Severity.ERROR, f"{self.message}.", remediation=self.advice)
+
+
+def without_training(steps: int, checks: Sequence[Check]) -> list[Lapse]:
+    """A trial of one backward pass has no update, but the guard has seen its numbers."""
+    if steps or any(
+        check.name.startswith("finite-") and check.status is not Status.SKIPPED for check in checks
+    ):
+        return []
+    return [Lapse("unseen", "no training step was seen", "make sure that the watched model is trained.")]
+
+
+def verdict_of(findings: Sequence[Finding], lapses: Sequence[Lapse]) -> Verdict:
+    if any(finding.is_alarm for finding in findings):
+        return Verdict.FAULTS
+    return Verdict.INCOMPLETE if lapses else Verdict.CLEAN
 
 
 class TrainingFault(RuntimeError):

@@ -7,7 +7,10 @@ import math
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
+from enum import IntEnum
 from typing import Any, NamedTuple
+
+from hyperhooks.typed import items_of
 
 SKETCH_SIZE = 16
 PACKED = struct.Struct(f"<4d4qQ{SKETCH_SIZE}d")
@@ -62,6 +65,34 @@ class TensorInfo(NamedTuple):
     """`Layout.dumps()`."""
 
 
+class Padding(IntEnum):
+    """How a tensor stands to the padding of its batch. Where parts are added up, the highest counts."""
+
+    UNRELATED = 0
+    NONE = 1
+    """It has an entry for each token, and the batch has no padding."""
+    MASKED = 2
+    """It has an entry for each token, some of which are padding."""
+    LENGTH = 3
+    """Only its size follows the batch's length, as a table of positions does."""
+    MIXED = 4
+    """It holds padding that cannot be taken out, as attention weights do."""
+
+
+class Unpadded(NamedTuple):
+    """A tensor's real tokens, measured in two halves whose sketches are subtracted."""
+
+    tokens: int
+    numel: int
+    added: Any
+    subtracted: Any
+    """`PACKED`, or until it is fetched a tensor on a device."""
+
+
+UNPADDED_SIZE = 5 + SKETCH_SIZE
+"""As it is stored: tokens, elements, non-finite values, zeros, the norm and the sketch."""
+
+
 class Row(NamedTuple):
     """One tensor, seen once. A row of the statistics table."""
 
@@ -83,6 +114,10 @@ class Row(NamedTuple):
     source: str | None = None
     values: str | None = None
     """`file#key` of the saved tensor, where `file` is the name of an artifact of this rank."""
+    padding: int = Padding.UNRELATED
+    unpadded: Unpadded | None = None
+    random: int = 0
+    """A fingerprint of the model's random generator when this was made in forward; 0 if none was taken."""
 
 
 @dataclass(frozen=True)
@@ -152,7 +187,9 @@ class Contract:
         for item in fields(self):
             if item.default == ():
                 names = getattr(self, item.name) or ()
-                object.__setattr__(self, item.name, (names,) if isinstance(names, str) else tuple(names))
+                object.__setattr__(
+                    self, item.name, tuple(items_of(names) if isinstance(names, str) else names)
+                )
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import hyperhooks
 from hyperhooks.events import Hook, TrainerFacts
-from hyperhooks.findings import Check, Finding
+from hyperhooks.findings import Check, Finding, Lapse, Verdict, verdict_of, without_training
 
 if TYPE_CHECKING:
     from hyperhooks.wiring.attach import Attachment
@@ -29,6 +29,14 @@ class AttachingCallback:
     @property
     def checks(self) -> list[Check]:
         return [] if self.collector is None else self.collector.checks
+
+    @property
+    def lapses(self) -> list[Lapse]:
+        return without_training(0, []) if self.collector is None else self.collector.lapses
+
+    @property
+    def verdict(self) -> Verdict:
+        return verdict_of(self.findings, self.lapses)
 
     @property
     def path(self) -> Path | None:

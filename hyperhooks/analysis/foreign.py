@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from hyperhooks.store import Run, paths, schema
-from hyperhooks.store.documents import Folder
+from hyperhooks.store.folder import Folder
 from hyperhooks.store.run import Names, Numbers
 from hyperhooks.store.tables import Query
 
@@ -27,7 +27,7 @@ class ForeignRun(Run):
     def __init__(self, path: Path, steps_by_rank: dict[int, list[int]]) -> None:
         self.path, self.format = path, paths.FORMAT
         self._folder, self._homes = Folder(path if path.is_dir() else path.parent), {}
-        self._steps_by_rank = steps_by_rank
+        self._steps_by_rank, self._progress = steps_by_rank, {}
         self.recorded_ranks = sorted(steps_by_rank)
         self.ranks = max(self.recorded_ranks) + 1
 
@@ -42,6 +42,10 @@ class ForeignRun(Run):
     @property
     def status(self) -> str:
         return "finished"
+
+    @property
+    def missing_ranks(self) -> list[int]:
+        return []  # other tools dump only the ranks that they are asked for
 
     def stat_steps(self, ranks: Numbers = None, kinds: Names = None) -> list[int]:
         return sorted(

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import codecs
 import gzip
+import json
 import re
 import zlib
 from array import array
@@ -19,7 +20,7 @@ import numpy as np
 
 from hyperhooks.bundle import codes
 from hyperhooks.bundle.file import File
-from hyperhooks.files import InputError, encoding_of
+from hyperhooks.files import InputError
 from hyperhooks.findings import Code
 
 BLOCK_BYTES = 2**18  # its arrays fit the processor's cache
@@ -81,9 +82,7 @@ def storage(file: File) -> tuple[bool, str]:
     """Whether the file is gzipped, and how its text is encoded."""
     with file.open() as stream:
         zipped = stream.read(2) == b"\x1f\x8b"
-    head = next(_unpacked(file), b"")
-    encoding = encoding_of(head)
-    return zipped, "utf-8" if encoding == "utf-8-sig" and not head.startswith(codecs.BOM_UTF8) else encoding
+    return zipped, json.detect_encoding(next(_unpacked(file), b""))
 
 
 def _unpacked(file: File) -> Iterator[bytes]:

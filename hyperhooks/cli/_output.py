@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 import json
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from hyperhooks.findings import jsonable
+from hyperhooks.findings import Severity, jsonable
 
-FINE, FAULT, BAD_INPUT = 0, 1, 2
+if TYPE_CHECKING:
+    from hyperhooks.store import Run
+
+FINE, FAULT, BAD_INPUT, INCOMPLETE = 0, 1, 2, 3
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
+
+
+def status_of(run: Run) -> int:
+    if any(finding.severity is Severity.ERROR for finding in run.findings):
+        return FAULT
+    return INCOMPLETE if run.lapses else FINE  # a mere warning must not hide that
 
 
 def print_json(value: Any) -> None:

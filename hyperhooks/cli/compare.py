@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from hyperhooks.cli._output import FAULT, FINE, JsonFlag, print_json
+from hyperhooks.cli._output import FAULT, FINE, INCOMPLETE, JsonFlag, print_json
 from hyperhooks.files import InputError
 
 
@@ -36,7 +36,6 @@ def command(
 ) -> int:
     """Find where two runs first differ, and whether the data, a weight, a computation or a gradient does."""
     from hyperhooks.analysis.compare import Entry, compare
-    from hyperhooks.report.comparison import describe
     from hyperhooks.report.csv import write_csv
     from hyperhooks.report.statistics import with_progress
 
@@ -56,8 +55,8 @@ def command(
     if as_json:
         print_json(comparison)
     elif str(csv) != "-":
-        print(describe(comparison))
-    return FINE if comparison.equal else FAULT
+        print(comparison)
+    return FINE if comparison.equal else INCOMPLETE if comparison.verdict == "incomplete" else FAULT
 
 
 def _tolerance(text: str) -> tuple[str, float]:

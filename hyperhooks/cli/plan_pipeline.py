@@ -8,6 +8,7 @@ import typer
 
 from hyperhooks.cli._output import FAULT, FINE, JsonFlag, print_json
 from hyperhooks.files import InputError
+from hyperhooks.typed import items_of
 
 
 def command(
@@ -100,8 +101,10 @@ def command(
         **switches,
     )
     if svg is not None and plan.chunks:
+        from hyperhooks.report.output_files import refuse_to_replace_another_kind
         from hyperhooks.report.pipeline_timeline import timeline_svg
 
+        refuse_to_replace_another_kind(svg, "timeline")
         svg.write_text(timeline_svg(plan), encoding="utf-8")
     names = ModuleNames(_names(head_modules), layer_modules, _names(tail_modules))
     written = export(plan, format, names) if format is not None and plan.chunks else None
@@ -118,7 +121,7 @@ def _counts(text: str | None, flag: str) -> int | list[int] | None:
     if text is None:
         return None
     try:
-        counts = [int(part) for part in text.split(",")]
+        counts = [int(part.removesuffix(".0")) for part in items_of(text) or [text]]
     except ValueError:
         raise InputError(f"{flag}: expected a whole number, but found '{text}'.") from None
     return counts if len(counts) > 1 else counts[0]

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from hyperhooks.cli._output import FAULT, FINE, JsonFlag, print_json
+from hyperhooks.cli._output import FAULT, INCOMPLETE, JsonFlag, print_json, status_of
 from hyperhooks.cli.show import DEFAULT_RUN, RunArgument
 from hyperhooks.files import InputError
 from hyperhooks.findings import Severity, printable
@@ -33,11 +33,13 @@ def command(
     from hyperhooks.analysis import open_run
     from hyperhooks.analysis.compare import compare
     from hyperhooks.report import html
+    from hyperhooks.report.output_files import refuse_to_replace_another_kind
     from hyperhooks.report.statistics import with_progress
 
     output = output.expanduser()
     if output.is_dir():
         raise InputError(f"{output}: this is a folder. Give -o a file, such as {output / 'report.html'}.")
+    refuse_to_replace_another_kind(output, "report")
     if mapping is not None and other is None:
         raise InputError("--mapping pairs the names of two runs. Give the other run too.")
     run = open_run(path)
@@ -52,10 +54,14 @@ def command(
     equal = None if comparison is None else comparison.equal
     if as_json:
         written = {"file": str(output), "bytes": len(page), "charts": library is not None}
-        print_json({**written, "run": str(run.path), "errors": errors, "equal": equal})
+        print_json(
+            {**written, "run": str(run.path), "verdict": run.verdict, "errors": errors, "equal": equal}
+        )
     else:
         print(printable(f"Wrote {output} ({len(page) / 1e6:.1f} MB)."))
-    return FAULT if errors or equal is False else FINE
+    if comparison is None or equal or errors:
+        return status_of(run)
+    return INCOMPLETE if comparison.verdict == "incomplete" else FAULT
 
 
 def _write(output: Path, page: bytes) -> None:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hyperhooks.cli._output import FAULT, FINE, JsonFlag, print_json
-from hyperhooks.findings import Finding, Severity
+from hyperhooks.cli._output import JsonFlag, print_json, status_of
+from hyperhooks.findings import Finding
 
 if TYPE_CHECKING:
     from hyperhooks.store import Run
@@ -42,7 +42,7 @@ def command(
         print_json(overview_json(run))
     else:
         print(overview(run, [finding for finding in run.findings if _identity(finding) not in shown]))
-    return FAULT if any(finding.severity is Severity.ERROR for finding in run.findings) else FINE
+    return status_of(run)
 
 
 def _identity(finding: Finding) -> tuple[object, ...]:

@@ -66,7 +66,9 @@ def command(
     else:
         _print_rows(rows, limit, listing.sort, listing.why_empty)
     for file, cause in run.damaged.items():
-        print(printable(f"hyperhooks: {file} is damaged and left out: {cause}."), file=sys.stderr)
+        print(
+            printable(f"hyperhooks: {file} is damaged, and that part is left out: {cause}."), file=sys.stderr
+        )
     return FINE
 
 

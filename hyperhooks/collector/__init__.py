@@ -16,7 +16,18 @@ from hyperhooks.collector.rows import Rows
 from hyperhooks.collector.triage import Triage
 from hyperhooks.config import Settings
 from hyperhooks.events import RunState
-from hyperhooks.findings import Check, Finding, Severity, TrainingFault
+from hyperhooks.findings import (
+    Check,
+    Finding,
+    Lapse,
+    Severity,
+    TrainingFault,
+    Verdict,
+    printable,
+    verdict_of,
+    without_training,
+)
+from hyperhooks.store.paths import LAPSES_NOTE
 
 __all__ = ["Collector", "RunPlace", "tell"]
 
@@ -51,13 +62,25 @@ class Collector:
         """May reword the findings that are about to be released, as when other ranks know their cause."""
         self.found_elsewhere: Callable[[], list[Finding]] = list
         """Alarms that only other ranks have."""
+        self.lapses_elsewhere: Callable[[], list[Lapse]] = list
+        self.closing_listeners: list[Callable[[], None]] = []
+        """Called once the verdict is final, also where the hooks have been turned off."""
         self._held: list[Held] = []
         self._held_since = 0.0
         self._warned: set[str] = set()
+        self._lapses: dict[str, Lapse] = {}
 
     @property
     def checks(self) -> list[Check]:
         return self.ledger.results()
+
+    @property
+    def lapses(self) -> list[Lapse]:
+        return list(self._lapses.values()) or without_training(self.run.steps, self.checks)
+
+    @property
+    def verdict(self) -> Verdict:
+        return verdict_of(self.findings, self.lapses)
 
     @property
     def path(self) -> Path | None:
@@ -101,6 +124,12 @@ class Collector:
         graded = self.triage.grade(finding)
         return graded is not None and graded.severity in _STOPPING[self.stops_on]
 
+    def raise_unless_clean(self) -> None:
+        """For the end of a run under `strict`, whose loop may have caught what was raised before."""
+        grave = [finding for finding in self.findings if finding.severity in _STOPPING[self.stops_on]]
+        if self.stops_on and (grave or self.lapses):
+            raise TrainingFault(grave[0] if grave else self.lapses[0].as_finding())
+
     def _publish(self, finding: Finding) -> None:
         self.findings.append(finding)
         self.outlet.add_finding(finding)
@@ -117,16 +146,30 @@ class Collector:
             try:
                 listener(*news)
             except Exception as error:
-                self.warn_once("listener", f"a tracker failed ({error!r})")
+                self.tell_once("listener", f"hyperhooks: a tracker failed ({error!r}). Training goes on.")
 
     def store_checks(self) -> None:
         if self.ledger.changed and self.outlet.path is not None:
             self.ledger.changed = False
             self.outlet.set_checks(self.checks)
 
-    def warn_once(self, subject: str, text: str) -> None:
-        """Tell of a failure of our own."""
+    def own_failure(self, subject: str, text: str) -> None:
+        """Tell of it once. The run can no longer be called clean."""
         self.tell_once(subject, f"hyperhooks: {text}. Training goes on.")
+        self.add_lapse(subject, Lapse("failure", text))
+
+    def unseen_steps(self, message: str, advice: str) -> None:
+        lapse = Lapse("unseen", f"steps went by unseen: {message}", advice)
+        if "unseen" not in self._lapses:
+            self.outlet.open()
+            self.add_lapse("unseen", lapse)
+            if self.should_print(lapse.as_finding()):
+                tell(printable(f"hyperhooks: {lapse.message}.") + f"\n  What to do: {advice}")
+
+    def add_lapse(self, subject: str, lapse: Lapse) -> None:
+        if subject not in self._lapses:
+            self._lapses[subject] = lapse
+            self.outlet.set_note(LAPSES_NOTE, list(self._lapses.values()))
 
     def tell_once(self, subject: str, text: str) -> None:
         if subject not in self._warned:
@@ -135,7 +178,7 @@ class Collector:
 
     def _record_failed(self, reason: str) -> None:
         self.ledger.abandon("record", reason)
-        self.warn_once("record", f"the record cannot be written ({reason.rstrip('.')})")
+        self.own_failure("record", f"the record cannot be written ({reason.rstrip('.')})")
 
     def flush(self) -> None:
         """Put all that has been recorded on disk."""
@@ -147,3 +190,4 @@ class Collector:
         self.release(may_stop=False)
         self.flush()
         self.outlet.close(status)
+        self._notify(self.closing_listeners)

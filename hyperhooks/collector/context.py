@@ -6,9 +6,10 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol
 
-from hyperhooks.events import Hook
+from hyperhooks.collector.batches import Batches
+from hyperhooks.events import Hook, RootCall
 from hyperhooks.findings import Finding
-from hyperhooks.records import Row, Stats
+from hyperhooks.records import Row, Stats, Unpadded
 from hyperhooks.tensors import tensor_stats
 from hyperhooks.tensors.measure import describe, measure
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from hyperhooks.store.writer import RawTensor
 
 _PER_SAMPLE_KINDS = frozenset({"input", "output", "grad_output"})
+_NO_BATCH: tuple[int, Unpadded | None, int] = (0, None, 0)
 _new_row = tuple.__new__  # a third of the cost of calling Row, and this runs for every tensor
 
 
@@ -67,14 +69,19 @@ class Context:
             self._collector.ledger.passed(name)
 
     def skip(self, reason: str, check: str | None = None) -> None:
-        """The check, or all of the hook's, could not look. It does not undo a pass or a failure."""
+        """The check, or all of the hook's, does not apply to this run. It undoes no pass or failure."""
         for name in (check,) if check else self.hook.checks:
             self._collector.ledger.skip(name, reason)
+
+    def blind(self, reason: str, check: str | None = None) -> None:
+        """As `skip`, for a check that applies but cannot see. The closing line counts these."""
+        for name in (check,) if check else self.hook.checks:
+            self._collector.ledger.blind(name, reason)
 
     def withdraw(self, reason: str, check: str | None = None) -> None:
         """The check, or all of the hook's, has missed something, so it no longer counts as passed."""
         for name in (check,) if check else self.hook.checks:
-            self._collector.ledger.abandon(name, reason)
+            self._collector.ledger.withdraw(name, reason)
 
     def sleep(self) -> None:
         """Hear nothing more, and cost nothing, until the next `Wake` or `RunEnd`."""
@@ -115,12 +122,20 @@ class Context:
             if rows.with_layout is not None and kind in _PER_SAMPLE_KINDS:
                 tensor = rows.with_layout(tensor, key)
             info, packed = measure(tensor, kind in _PER_SAMPLE_KINDS) if read else (describe(tensor), None)
+            more = _NO_BATCH
+            if rows.batches is not None and packed is not None and kind in _PER_SAMPLE_KINDS:
+                more = rows.batches.describe(tensor, key, rows.event_order)
             row = _new_row(
-                Row, (self.run.step, *key, rows.order, info, packed, operator, parent, source, values)
+                Row, (self.run.step, *key, rows.order, info, packed, operator, parent, source, values, *more)
             )
             rows.order += 1
         rows.held[key] = row
         return row
+
+    def follow_batch(self, event: RootCall) -> None:
+        """From here to the end of the step, rows also tell of this call's padding and random state."""
+        self._rows.batches = self._rows.batches or Batches()
+        self._rows.batches.begin(event)
 
     def series(self, name: str, value: float, step: int | None = None) -> None:
         """One number for this step."""

@@ -4,15 +4,22 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from hyperhooks.records import Row
+from hyperhooks.records import Row, Unpadded
+
+if TYPE_CHECKING:
+    from hyperhooks.collector.batches import Batches
 
 Key = tuple[str, str, str, int, int, str]
 """Root, name, kind, micro-batch, call and slot: what tells apart the rows of one step."""
 
 _MOST_HELD = 20_000
 _MOST_IN_FLIGHT = 8
+
+
+def _results(row: Row) -> tuple[Any, ...]:
+    return (row.packed, *(row.unpadded or ())[2:])
 
 
 class Rows:
@@ -24,6 +31,8 @@ class Rows:
         """`order` when the current event began: a row from here on was measured for another hook just now."""
         self.with_layout: Callable[[Any, Key], Any] | None = None
         """Turns a plain local shard back into a distributed tensor, so that its row has a layout."""
+        self.batches: Batches | None = None
+        """Set in the steps that have statistics."""
         self._write = write
         self._in_flight: deque[tuple[list[Row], list[int], Any]] = deque()
 
@@ -48,8 +57,15 @@ class Rows:
             if not (wait or len(self._in_flight) > _MOST_IN_FLIGHT or fetch.ready()):
                 return
             self._in_flight.popleft()
-            for index, packed in zip(on_device, fetch.result(), strict=True):
-                rows[index] = rows[index]._replace(packed=packed)
+            results = iter(fetch.result())
+            for index in on_device:
+                packed, *halves = (
+                    part if type(part) is bytes else next(results) for part in _results(rows[index])
+                )
+                unpadded = rows[index].unpadded
+                rows[index] = rows[index]._replace(
+                    packed=packed, unpadded=unpadded and Unpadded(*unpadded[:2], *halves)
+                )
             self._write(rows)
 
     def _send(self, rows: list[Row]) -> None:
@@ -59,7 +75,9 @@ class Rows:
         if on_device:
             from hyperhooks.tensors.transfer import Fetch
 
-            pending: list[Any] = [rows[index].packed for index in on_device]
+            pending = [
+                part for index in on_device for part in _results(rows[index]) if type(part) is not bytes
+            ]
             self._in_flight.append((rows, on_device, Fetch(pending)))
         elif rows:
             self._write(rows)

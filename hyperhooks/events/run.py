@@ -34,12 +34,14 @@ class TrainerFacts:
     """The training set's columns, before the trainer removes any."""
 
 
-@dataclass
+@dataclass(eq=False)
 class OptimizerFacts:
     updates: int = 0
     """Calls of `step` that were seen, skipped ones too."""
     source: str | None = None
     """The user's line that made it, if that was seen."""
+    left_over: bool = False
+    """It stepped in a run that is now closed, and nobody said that it belongs to this one."""
     inner: bool = False
     """It steps inside another optimizer's step, and so has no events of its own."""
 

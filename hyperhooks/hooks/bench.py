@@ -45,7 +45,7 @@ class BenchHook(OperatorDumpHook):
     def is_due(self, step: int, context: Context) -> bool:
         run, rank = self._reference.run, context.run.rank
         if run.ranks != context.run.world_size and not self._reference.rough:
-            context.skip(
+            context.blind(
                 f"the reference has {run.ranks:,} ranks, unlike this run; `hyperhooks compare` can do that"
             )
             return False
@@ -138,4 +138,4 @@ class BenchHook(OperatorDumpHook):
         if self._reference.compared:
             context.passed()
         elif self._steps is not None:
-            context.skip("this run and the reference have no tensor of any step in common")
+            context.blind("this run and the reference have no tensor of any step in common")

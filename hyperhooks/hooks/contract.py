@@ -172,9 +172,9 @@ class ContractHook(Hook):
             reason = (
                 "the model's call was not seen; if a compiled function makes it, compile the model instead"
             )
-            context.skip(reason, FIELDS)
+            context.blind(reason, FIELDS)
         elif any(name.startswith(("args.", "batch.")) for name in seen):
-            context.skip(f"some inputs have no name, so {', '.join(missing)} may be among them", FIELDS)
+            context.blind(f"some inputs have no name, so {', '.join(missing)} may be among them", FIELDS)
         else:
             modalities = [name for name in contract.modality_fields if self._has(name)]
             finding = FIELD_MISSING.finding(

@@ -147,7 +147,7 @@ class GradientHook(Guard):
     def _judge(self, group: Group, context: Context) -> None:
         due, group.due = group.due, {}
         if hidden := next(filter(None, (param.root.hidden_gradients for param in group.members)), None):
-            context.skip(hidden, group.check)
+            context.blind(hidden, group.check)
         elif not group.members:
             group.verdict = Verdict(Outcome.NO_MATCH)
             context.report(words.no_match(group, context.run), group.check)

@@ -55,11 +55,11 @@ class Guard(Hook):
         norms = event.norms
         hidden = next(filter(None, (root.hidden_gradients for root in context.run.roots)), None)
         if not norms.readable:
-            context.skip("the tensors are on the meta device or fake, and so have no values")
+            context.blind("the tensors are on the meta device or fake, and so have no values")
             return
         self._scaled = norms.loss_scale is not None
         if not norms.parameters:
-            context.skip(hidden or "no parameter had a gradient", GRADIENT_CHECK)
+            context.blind(hidden or "no parameter had a gradient", GRADIENT_CHECK)
         elif norms.finite:
             context.passed(GRADIENT_CHECK)
             self._skipped_in_a_row = 0
@@ -144,7 +144,7 @@ class Guard(Hook):
 
     def _check_loss(self, loss: float | None, context: Context) -> None:
         if loss is None:
-            context.skip("no backward pass started from a single number", LOSS_CHECK)
+            context.blind("no backward pass started from a single number", LOSS_CHECK)
         elif math.isfinite(loss):
             context.passed(LOSS_CHECK)
         else:

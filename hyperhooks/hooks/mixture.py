@@ -137,7 +137,7 @@ class MixtureHook(Hook):
         tally = self._tally
         context.note("mixture", {"steps": tally.steps, "planned": tally.planned, "drawn": self.counts})
         if obstacle := self._obstacle():
-            context.skip(obstacle)
+            context.blind(obstacle)
         elif not (tasks := tally.off_plan(self._uncertain)):
             context.passed()
         elif not self._reported:

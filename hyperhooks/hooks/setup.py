@@ -13,6 +13,7 @@ import torch
 import hyperhooks
 from hyperhooks.collector.context import Context
 from hyperhooks.events import Event, Hook, Root, RunState, Wake
+from hyperhooks.events.run import OptimizerFacts
 from hyperhooks.hooks.settings import config_settings, group_settings, module_settings
 from hyperhooks.hooks.trained import Trained, size_of
 from hyperhooks.tensors import kernel_name
@@ -48,6 +49,13 @@ def _tree(root: Root) -> dict[str, Any]:
     }
 
 
+def _optimizer(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    groups = [
+        {**group_settings(group), "tensors": len(group["params"])} for group in optimizer.param_groups[:64]
+    ]
+    return {"class": type(optimizer).__name__, "groups": groups}
+
+
 def _uses_tf32(run: RunState) -> bool:
     """Whether float32 matmuls or convolutions keep only ten bits of their operands."""
     if not torch.cuda.is_initialized():
@@ -68,6 +76,7 @@ class SetupHook(Hook):
         self._trees: dict[str, dict[str, Any]] = {}
         self._trained = Trained()
         self._described = False
+        self._optimizers: dict[OptimizerFacts, dict[str, Any]] = {}
 
     def on_wake(self, event: Wake, context: Context) -> None:
         if event.reasons == {"evaluation"}:
@@ -78,6 +87,12 @@ class SetupHook(Hook):
 
     def on_final_gradients(self, event: Event, context: Context) -> None:
         self._describe(context)
+
+    def on_step_end(self, event: Event, context: Context) -> None:
+        if self._optimizers:
+            self._note_setup(context)
+            self._optimizers.clear()
+            context.sleep()
 
     def on_run_end(self, event: Event, context: Context) -> None:
         if not self._described:
@@ -91,25 +106,24 @@ class SetupHook(Hook):
         new = [root for root in roots if root.name not in self._trees][: _MOST_TREES - len(self._trees)]
         self._trees.update({root.name: _tree(root) for root in new})
         if not self._described:
-            context.note("setup", self._setup(run))
+            self._optimizers = {facts: _optimizer(found) for found, facts in list(run.optimizers.items())}
+            self._note_setup(context)
         if new or not self._described:
             context.note("modules", list(self._trees.values()))
         context.note("trained", self._trained.count(roots, run))
         self._described = True
-        context.sleep()
+        if not any(
+            facts.left_over for facts in self._optimizers
+        ):  # else the first step shows if it is in use
+            self._optimizers.clear()
+            context.sleep()
 
-    def _setup(self, run: RunState) -> dict[str, Any]:
+    def _note_setup(self, context: Context) -> None:
+        used = [found for facts, found in self._optimizers.items() if facts.updates or not facts.left_over]
+        context.note("setup", self._setup(context.run, used[:16]))
+
+    def _setup(self, run: RunState, optimizers: list[dict[str, Any]]) -> dict[str, Any]:
         versions = {name: str(getattr(sys.modules.get(name), "__version__", "")) for name in _PACKAGES}
-        optimizers = [
-            {
-                "class": type(optimizer).__name__,
-                "groups": [
-                    {**group_settings(group), "tensors": len(group["params"])}
-                    for group in optimizer.param_groups[:64]
-                ],
-            }
-            for optimizer in list(run.optimizers)[:16]
-        ]
         return {
             "versions": {
                 "python": platform.python_version(),

@@ -25,6 +25,7 @@ from hyperhooks.events import (
 from hyperhooks.events.model import gradients_of
 from hyperhooks.files import InputError, suggestion
 from hyperhooks.tensors.nested import flatten
+from hyperhooks.typed import items_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -36,7 +37,7 @@ _MOST_CALLS = 32
 
 def name_filter(patterns: str | Iterable[str] | None) -> Callable[[str], Any] | None:
     """Tells the names that globs choose. A glob that matches a module chooses all that is inside it."""
-    patterns = [patterns] if isinstance(patterns, str) else list(patterns or ())
+    patterns = items_of(patterns) if isinstance(patterns, str) else list(patterns or ())
     globs = [
         glob for pattern in patterns for glob in (pattern, f"{pattern}[./]*", pattern.removesuffix(".*"))
     ]
@@ -57,7 +58,7 @@ class StatsHook(Hook):
     ) -> None:
         if not isinstance(every, int) or every < 1:
             raise InputError(f"StatsHook: `every` must be a whole number from 1 up, not {every!r}.")
-        kinds = [kinds] if isinstance(kinds, str) else kinds
+        kinds = items_of(kinds) if isinstance(kinds, str) else kinds
         for kind in set(kinds) - set(KINDS):
             raise InputError(f"StatsHook: unknown kind '{kind}'. {suggestion(kind, KINDS)}")
         try:
@@ -98,6 +99,7 @@ class StatsHook(Hook):
         if not self._active:
             return
         call = event.call
+        context.follow_batch(event)
         self._weigh(call.root, context)
         comes_as_module_call = self.modules and "input" in self.kinds
         if self.model_inputs and not comes_as_module_call and self._is_chosen(call.name):
@@ -165,7 +167,7 @@ class StatsHook(Hook):
         self._weighed.add(root)
         if root.compiled and self.kinds - {"param", "grad"}:
             reason = "modules inside compiled code are not recorded; TORCHDYNAMO_DISABLE=1 runs it uncompiled"
-            context.skip(reason, "statistics-inside-compiled-code")
+            context.blind(reason, "statistics-inside-compiled-code")
         for param in root.parameters if "param" in self.kinds else ():
             tensor = param.tensor
             if tensor is not None and not hasattr(tensor, "materialize") and self._is_chosen(*param.names):

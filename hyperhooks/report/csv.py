@@ -9,8 +9,10 @@ import re
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
+from pathlib import Path
 
 from hyperhooks.findings import printable
+from hyperhooks.report.output_files import refuse_to_replace_another_kind
 
 # After a semicolon too, since some locales start a new cell there.
 _FORMULA = re.compile(r"""(^|;)(?=[\s"]*[-=+@－＝＋＠])""")
@@ -20,6 +22,8 @@ def write_csv(path: str | os.PathLike[str], header: Sequence[str], rows: Iterabl
     """Write `rows` to the file `path`, or to standard output if that is `-`. Returns how many there were."""
     count = 0
     to_terminal = os.fspath(path) == "-"
+    if not to_terminal:
+        refuse_to_replace_another_kind(Path(path), "CSV file")
     with nullcontext(sys.stdout) if to_terminal else open(path, "w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(map(_cell, header))

@@ -4,24 +4,30 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from hyperhooks.analysis.progress import behind, positions, spans
 from hyperhooks.findings import Check, Finding, Severity, Status, printable
-from hyperhooks.report.summary import closing_lines, counted, listed
+from hyperhooks.report.summary import Summary, counted, listed
 from hyperhooks.store import Run
 
 _PER_CODE = 3
 _LINES = 10
-_ENDINGS = {"unknown": "end unknown", "abandoned": "recording was abandoned after a failed write"}
+_ENDINGS = {
+    "failed": "failed: the script crashed",
+    "unknown": "end unknown",
+    "abandoned": "recording was abandoned after a failed write",
+}
 
 
 def overview_json(run: Run) -> dict[str, Any]:
     return {
         "path": str(run.path),
         "format": run.format,
+        "verdict": run.verdict,
+        "incomplete": run.lapses,
         "status": run.status,
         "steps": run.steps,
         "ranks": run.ranks,
@@ -30,21 +36,26 @@ def overview_json(run: Run) -> dict[str, Any]:
         "trained": run.note("trained"),
         "progress": [{"rank": rank, **asdict(state)} for rank, state in run.progress.items()],
         "behind": behind(run.progress),
-        "missing_ranks": _missing(run),
+        "missing_ranks": run.missing_ranks,
         "damaged": [{"file": file, "cause": cause} for file, cause in run.damaged.items()],
     }
 
 
 def overview(run: Run, findings: Sequence[Finding]) -> str:
     """The whole text, in which `findings` are spelt out."""
+    summary = Summary.of_run(run)
+    failed = (check for check in run.checks if check.status is Status.FAILED)
+    unread = f"This run is large, so {counted(run.unread_files, 'file')} had only their size checked."
     sections = [
         printable(f"Run {run.path.absolute().name}: {state_line(run)}"),
         *finding_blocks(findings),
+        _section("Failed checks:", _check_lines(failed)),
+        _section("Damaged files, whose damaged part is left out:", damage_lines(run)),
         _section("Where the ranks were last seen:", position_lines(run)),
-        _section("Skipped checks:", _check_lines(run.checks, Status.SKIPPED)),
-        _section("Failed checks:", _check_lines(run.checks, Status.FAILED)),
-        _section("Damaged files, whose content is left out:", damage_lines(run)),
-        closing_lines(run.note("trained"), run.checks, run.findings, run.path),
+        _section("Blind checks:", _check_lines(summary.blind)),
+        _other_checks(run.checks),
+        unread if run.unread_files else "",
+        summary.closing_lines(),
     ]
     return "\n\n".join(filter(None, sections))
 
@@ -78,7 +89,7 @@ def damage_lines(run: Run) -> list[str]:
 
 
 def position_lines(run: Run) -> list[str]:
-    missing = _missing(run)
+    missing = run.missing_ranks
     if run.status == "finished" and not missing:
         return []
     lines = [
@@ -95,16 +106,18 @@ def position_lines(run: Run) -> list[str]:
     return lines
 
 
-def _missing(run: Run) -> list[int]:
-    return sorted(set(range(run.ranks)).difference(run.recorded_ranks))
-
-
-def _check_lines(checks: Sequence[Check], status: Status) -> list[str]:
+def _check_lines(checks: Iterable[Check]) -> list[str]:
     by_reason: dict[str, list[str]] = {}
     for check in checks:
-        if check.status is status:
-            by_reason.setdefault(check.reason, []).append(check.name)
+        by_reason.setdefault(check.reason, []).append(check.name)
     return [", ".join(names) + (f": {reason}" if reason else "") for reason, names in by_reason.items()]
+
+
+def _other_checks(checks: Sequence[Check]) -> str:
+    passed = sum(check.status is Status.PASSED for check in checks)
+    idle = sum(check.status is Status.SKIPPED and not check.blind for check in checks)
+    line = f"Other checks: {passed:,} passed, and {idle:,} had nothing to look at; --json has their reasons."
+    return line if passed or idle else ""
 
 
 def _section(title: str, lines: Sequence[str]) -> str:

@@ -57,6 +57,11 @@ class Visit:
     call: Call | None = None
 
 
+def _only_wraps_a_function(module: Module) -> bool:
+    """transformers makes such a class for each function that a kernel may replace. Its name says nothing."""
+    return "<locals>" in type(module).__qualname__ and not has_parameters(module)
+
+
 class Calls:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
@@ -85,6 +90,8 @@ class Calls:
         outer = self.stack[-1]
         node = runtime.models.nodes.get(id(module))
         if node is None or node.module() is not module:
+            if _only_wraps_a_function(module):
+                return None
             node = None
             root, name = outer.root, f"{outer.name}.<{type(module).__name__}>".lstrip(".")
         else:
@@ -125,6 +132,7 @@ class Calls:
         runtime, steps, root = self._runtime, self._runtime.steps, visit.root
         model = root.module
         assert model is not None
+        runtime.unseen.note_call(root)
         training = visit.module.training or model.training
         learns = visit.grad_enabled or (training and in_function_forward())
         doubtful = learns and not training

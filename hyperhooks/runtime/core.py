@@ -30,6 +30,7 @@ from hyperhooks.runtime.probes import (
 )
 from hyperhooks.runtime.replay import Rerunner
 from hyperhooks.runtime.steps import Steps
+from hyperhooks.runtime.unseen import UnseenSteps
 from hyperhooks.runtime.updates import Updates
 
 _PROBES = (modules, backward, optimizers, scaler, clipping, loaders, functions, compiling)
@@ -52,6 +53,7 @@ class Runtime:
         self.steps = Steps(self, first_step)
         self.updates = Updates(self)
         self.calls = Calls(self)
+        self.unseen = UnseenSteps(self)
         self.thread = get_ident()
         self._undo: list[Callable[[], None]] = []
 
@@ -89,7 +91,11 @@ class Runtime:
         except Exception as error:
             failure = describe_failure(error)
             self.stand_down(f"hyperhooks failed ({failure})")
-            self.collector.warn_once("runtime", f"it failed ({failure}), so all checks are skipped")
+            with contextlib.suppress(Exception):
+                self.open_record()  # no backward will be seen to open it, and the end must not be silent
+            self.collector.own_failure(
+                "runtime", f"its own code failed ({failure}), so all checks are skipped"
+            )
             return None
         finally:
             self.busy = was_busy or self.stopped

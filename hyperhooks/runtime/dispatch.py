@@ -165,4 +165,4 @@ class Dispatcher:
         if lacking:
             self._collector.tell_once(reason, f"{reason}. The checks that need it are skipped.")
         else:
-            self._collector.warn_once(name, f"{reason}, so it is off and its checks are skipped")
+            self._collector.own_failure(name, f"{reason}, so it is off and its checks are skipped")

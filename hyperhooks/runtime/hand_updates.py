@@ -15,48 +15,69 @@ _WITNESSES = 4
 _MOST_ELEMENTS = 4096
 
 
-def _sample(param: Param) -> torch.Tensor | None:
-    tensor = param.tensor
+def _sample(tensor: torch.Tensor | None) -> torch.Tensor | None:
     if tensor is None or tensor.layout is not torch.strided:
         return None
     with unobserved():
         values = readable(local(tensor))
-    if type(values) is not torch.Tensor:
-        return None
-    while values.numel() > _MOST_ELEMENTS and not values.is_contiguous() and values.dim() > 1:
-        values = values[0]
-    values = values.reshape(-1)
-    return values[:: max(1, values.numel() // _MOST_ELEMENTS)].clone().view(torch.uint8)
+        if type(values) is not torch.Tensor:
+            return None
+        while values.numel() > _MOST_ELEMENTS and not values.is_contiguous() and values.dim() > 1:
+            values = values[0]
+        values = values.reshape(-1)
+        return values[:: max(1, values.numel() // _MOST_ELEMENTS)].clone()
+
+
+class Sample:
+    """A few values of a tensor, since `p.data -= ...` leaves no other trace. Comparing them is a sync."""
+
+    def __init__(self, tensor: torch.Tensor | None) -> None:
+        self._values = _sample(tensor)
+
+    def _differs(self, now: torch.Tensor | None) -> bool:
+        before = self._values
+        if before is None or now is None:
+            return False
+        with unobserved():
+            alike = (before.device, before.dtype, before.shape) == (now.device, now.dtype, now.shape)
+            return alike and not before.view(torch.uint8).equal(now.view(torch.uint8))
+
+    def differs(self, tensor: torch.Tensor | None) -> bool:
+        return self._differs(_sample(tensor))
+
+    def was_refilled(self, gradient: torch.Tensor | None) -> bool:
+        """Whether it has new values, and has not just been zeroed."""
+        now = _sample(gradient)
+        with unobserved():
+            return now is not None and self._differs(now) and bool(now.ne(0).any())
+
+
+def spread_over(parameters: Sequence[Param]) -> list[Param]:
+    last = len(parameters) - 1
+    places = range(_WITNESSES if parameters else 0)
+    return list(dict.fromkeys(parameters[last * index // (_WITNESSES - 1)] for index in places))
+
+
+def writes_to(tensor: torch.Tensor | None) -> int:
+    """How often it has been changed in place, as far as torch counts."""
+    try:
+        return 0 if tensor is None else version_of(tensor)
+    except (Unavailable, RuntimeError):  # an inference tensor has no count
+        return 0  # the samples still tell
 
 
 class WeightWitness:
-    """Remembers a few values of a few weights, since `p.data -= ...` leaves no other trace."""
-
     def __init__(self, parameters: Sequence[Param]) -> None:
         self.parameters = parameters
-        last = len(parameters) - 1
-        spread = {parameters[last * index // (_WITNESSES - 1)] for index in range(_WITNESSES)}
-        self._samples = {param: _sample(param) for param in spread}
+        self._samples = {param: Sample(param.tensor) for param in spread_over(parameters)}
         self._versions = self._read_versions()
 
     def _read_versions(self) -> list[int]:
-        try:
-            return [version_of(tensor) for param in self.parameters if (tensor := param.tensor) is not None]
-        except Unavailable:
-            return []  # the samples still tell
+        return [writes_to(param.tensor) for param in self.parameters]
 
     def moved(self) -> bool:
         if any(type(param.tensor) is torch.Tensor and not param.tensor.is_leaf for param in self._samples):
             return False  # `functional_call` has put other weights in their place for one call
-        if self._versions != self._read_versions():
-            return True
-        for param, before in self._samples.items():
-            now = _sample(param)
-            if (
-                before is not None
-                and now is not None
-                and before.device == now.device
-                and not before.equal(now)
-            ):
-                return True
-        return False
+        return self._versions != self._read_versions() or any(
+            sample.differs(param.tensor) for param, sample in self._samples.items()
+        )

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 _REASONS = frozenset({"model", "optimizer", "unfreeze"})
-_ALWAYS_HEEDED = 8
-_LEAST_STAY, _LONG_STAY = 8, 256
+_ALWAYS_HEEDED, _TRIALS_HEEDED = 8, 64
+_LEAST_STAY, _TRIAL_STAY, _LONG_STAY = 8, 16, 256
 """In backward passes, since a run may never update."""
 
 
@@ -19,7 +19,8 @@ class Rebuilds:
             return False
         self._count += 1
         stay, self._last_pass = passes - self._last_pass, passes
-        one_of_many = stay < _LONG_STAY and self._count > _ALWAYS_HEEDED
+        heeded = _TRIALS_HEEDED if stay >= _TRIAL_STAY else _ALWAYS_HEEDED
+        one_of_many = stay < _LONG_STAY and self._count > heeded
         if one_of_many:
             self._longest_stay = max(self._longest_stay, stay)
         routine = one_of_many and reasons <= _REASONS and self._count.bit_count() > 1

@@ -94,6 +94,7 @@ class Steps:
             run.step = run.first_step = self.numbering.first(runtime.updates.optimizers_in_use())
         self.started, self.updated, self.saw_call, self._has_work = True, False, False, False
         run.micro = runtime.collector.rows.order = 0
+        runtime.collector.rows.batches = None
         self.call_counts.clear()
         self.calls, self.doubts = [], []
         # Going through every module takes a millisecond, so a settled run does it only now and then.

@@ -248,12 +248,15 @@ class Updates:
         steps = self._runtime.steps
         self.register(optimizer).updates += 1
         self.find_models()
+        is_fed = self._runtime.unseen.before_update(optimizer)
         if not steps.started:
             steps.begin_pass()
         elif id(optimizer) in self._stepped:
             norms, loss, scale = self._norms, self._loss, self.scale
             steps.start_step()  # no forward was seen between its two updates
-            self._norms, self._loss, self.scale = norms, loss, scale
+            self.scale = scale
+            if is_fed:  # or these numbers would stand in the record for every later step
+                self._norms, self._loss = norms, loss
         self._runtime.open_record()
         steps.show_phase("update")
         norms = self._deliver(optimizer)
@@ -281,6 +284,8 @@ class Updates:
         self._runtime.emit(
             AfterUpdate(*self._runtime.steps.stamp(), optimizer, self.parameters_of(optimizer))
         )
+        if self._norms is not None and not in_backward():
+            self._runtime.unseen.after_update(self._norms.parameters)
         self._settle()
 
     def skip_update(self, optimizer: Optimizer) -> None:

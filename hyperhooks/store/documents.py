@@ -1,24 +1,19 @@
-"""Reads the JSON files of a run, which may be torn, damaged or a stranger's."""
+"""The JSON documents of a run, checked field by field, and their merging over ranks."""
 
 from __future__ import annotations
 
 import json
-import os
 import re
-import stat
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 from hyperhooks.files import MAX_DEPTH
-from hyperhooks.findings import Check, Finding, Status
+from hyperhooks.findings import Check, Finding, Lapse, Status
 
-Parsed = TypeVar("Parsed")
-
-MAX_BYTES = 128 * 2**20
 MAX_RANKS = 2**20
+_FILE = re.compile(r"([a-z]+/)?[\w.%~-]+", re.ASCII)
 _NUMBER = re.compile(r"[-+]?\d[\d.,]*(e[-+]?\d+)?")
 
 
@@ -38,63 +33,15 @@ class Progress:
     """When it last wrote. A living rank does so every few seconds, even if training hangs."""
 
 
-class Folder:
-    """The files under a run's root. It follows no link, and remembers what could not be read."""
+class Listed(NamedTuple):
+    """A line of `contents.jsonl`."""
 
-    def __init__(self, root: Path) -> None:
-        self.root = root
-        self.damaged: dict[str, str] = {}
-
-    def names(self, folder: str) -> list[str]:
-        return self.read(folder, lambda path: sorted(os.listdir(path)), stat.S_ISDIR) or []
-
-    def read(
-        self, name: str, parse: Callable[[Path], Parsed], is_expected: Callable[[int], bool] = stat.S_ISREG
-    ) -> Parsed | None:
-        """`parse` of the file `name`, or None if it is absent or damaged."""
-        path = self.root
-        try:
-            for part in name.split("/"):
-                path = path / part
-                mode = path.lstat().st_mode
-                if stat.S_ISLNK(mode):
-                    raise ValueError("it is behind a symbolic link, and those are not followed")
-            if not is_expected(mode):
-                raise ValueError("it is not the kind of file that belongs there")
-            return parse(path)
-        except FileNotFoundError:
-            return None
-        except Exception as error:  # parsers of damaged bytes raise all kinds
-            self.note_damage(name, error)
-            return None
-
-    def note_damage(self, name: str, error: Exception) -> None:
-        words = str(getattr(error, "strerror", None) or error).split() or [type(error).__name__]
-        self.damaged[name] = " ".join(words)[:200].rstrip(".")
-
-    def json(self, name: str, parse: Callable[[Any], Parsed]) -> Parsed | None:
-        return self.read(name, lambda path: parse(_loads(_content(path))))
-
-    def findings(self, name: str) -> list[Finding]:
-        found = []
-        *lines, rest = (self.read(name, _content) or b"").split(b"\n")
-        if rest and not b'{"code"'.startswith(rest[:7]):  # the start of a line is a torn write, not damage
-            lines.append(rest)
-        for number, line in enumerate(lines, 1):
-            try:
-                found += [_finding(_loads(line))] if line.strip() else []
-            except (ValueError, TypeError):
-                self.note_damage(name, ValueError(f"line {number} is not a finding"))
-        return found
+    file: str
+    size: int | None
+    crc32: int | None
 
 
-def _content(path: Path) -> bytes:
-    if path.stat().st_size > MAX_BYTES:
-        raise ValueError(f"it is over the limit of {MAX_BYTES:,} bytes")
-    return path.read_bytes()
-
-
-def _loads(text: bytes) -> Any:
+def loads(text: bytes) -> Any:
     try:
         level = [data := json.loads(text)]
     except (ValueError, RecursionError):
@@ -108,7 +55,7 @@ def _loads(text: bytes) -> Any:
 
 
 def _typed(data: Any, **types: Any) -> dict[str, Any]:
-    """The named fields of `data`. Others are ignored, so that format 1 can gain fields."""
+    """The named fields of `data`. Others are ignored, so that a format can gain fields."""
     for name, expected in types.items():
         if not isinstance(data, dict) or not isinstance(data.get(name), expected):
             raise ValueError(f"'{name}' is missing or of the wrong type")
@@ -137,10 +84,34 @@ def parse_progress(data: Any) -> Progress:
 def parse_checks(data: Any) -> list[Check]:
     if not isinstance(data, list):
         raise ValueError("it is not a list of checks")
-    return [Check(**_typed(item, name=str, status=str, reason=str)) for item in data]
+    return [
+        Check(**_typed(item, name=str, status=str, reason=str), blind=item.get("blind") is True)
+        for item in data
+    ]
 
 
-def _finding(data: Any) -> Finding:
+def parse_lapses(data: Any) -> list[Lapse]:
+    return [Lapse(**_typed(item, cause=str, message=str, advice=str)) for item in data]
+
+
+def parse_lengths(progress: Any) -> dict[str, int]:
+    lengths = progress.get("lengths", {})
+    return _typed(lengths, **dict.fromkeys(map(_file_of_a_rank, lengths), int))
+
+
+def parse_listed(data: Any) -> Listed:
+    listed = Listed(**_typed(data, file=str, size=int | None, crc32=int | None))
+    _file_of_a_rank(listed.file)
+    return listed
+
+
+def _file_of_a_rank(name: str) -> str:
+    if not _FILE.fullmatch(name) or {".", ".."} & set(name.split("/")):
+        raise ValueError("it names a file outside the rank's folder")
+    return name
+
+
+def parse_finding(data: Any) -> Finding:
     fields = _typed(data, code=str, severity=str, message=str, why_unsafe=str, remediation=str, facts=dict)
     fields |= _typed(data, step=int | None, rank=int | None, phase=str | None, owner_fqn=str | None)
     return Finding(**fields, related_config=tuple(map(str, data.get("related_config") or ())))
@@ -191,5 +162,7 @@ def merge_checks(checks: Iterable[Check]) -> list[Check]:
     weight = [Status.PASSED, Status.SKIPPED, Status.FAILED].index
     worst: dict[str, Check] = {}
     for check in checks:
-        worst[check.name] = max(worst.get(check.name, check), check, key=lambda item: weight(item.status))
+        worst[check.name] = max(
+            worst.get(check.name, check), check, key=lambda item: (weight(item.status), item.blind)
+        )
     return list(worst.values())

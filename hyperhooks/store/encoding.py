@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from hyperhooks.records import SKETCH_SIZE, Row, TensorInfo
+from hyperhooks.records import SKETCH_SIZE, UNPADDED_SIZE, Row, TensorInfo, Unpadded
 from hyperhooks.store.schema import SERIES, STATS, lists, numbers, sketches, strings
 
 _COUNTS = ("nan", "inf", "zeros", "saturated", "checksum")
@@ -21,6 +21,7 @@ _PACKED = np.dtype(  # records.PACKED
     + [(name, "<u8" if name == "checksum" else "<i8") for name in _COUNTS]
     + [("sketch", "<u8", SKETCH_SIZE)]
 )
+_UNPADDED_COUNTS = (("nan", "inf"), ("zeros",))
 _SKETCH_BITS = np.uint64(2**64 - 2**29)
 """Keeps float32's precision with float64's range. The cleared bits compress to nothing."""
 
@@ -34,7 +35,10 @@ def encode_stats(rows: Sequence[Row], rank: int) -> pa.RecordBatch:
     for name in ("root", "name", "kind", "slot", "operator", "parent", "source", "values"):
         columns[name] = _text(*_factorize(given[name], len(rows)))
     described, numel = _described(given["info"])
-    columns |= described | _measured(given["packed"], numel)
+    columns |= described | _measured(given["packed"], numel) | _unpadded(given["unpadded"])
+    for name, width in (("padding", "int8"), ("random", "int64")):
+        known = np.fromiter(given[name], width, len(rows))
+        columns[name] = numbers(known, known != 0)
     return pa.RecordBatch.from_arrays([columns[name] for name in STATS.names], schema=STATS)
 
 
@@ -81,6 +85,19 @@ def _shapes(shapes: Sequence[tuple[int, ...]], codes: np.ndarray) -> pa.Array:
     padded = np.zeros(used.shape, np.int64)
     padded[used] = list(chain.from_iterable(shapes))
     return lists(padded.take(codes, axis=0)[used.take(codes, axis=0)], dimensions[codes])
+
+
+def _unpadded(found: list[Unpadded | None]) -> dict[str, pa.Array]:
+    present = np.fromiter(map(bool, found), bool, len(found))
+    cells: list[Any] = reduce(iadd, filter(None, found), [])
+    added, subtracted = (np.frombuffer(b"".join(cells[index::4]), _PACKED) for index in (2, 3))
+    counts = [sum(side[name] for side in (added, subtracted) for name in names) for names in _UNPADDED_COUNTS]
+    with np.errstate(all="ignore"):
+        norm = np.sqrt(added["squares"] + subtracted["squares"])
+        sketch = added["sketch"].view(np.float64) - subtracted["sketch"].view(np.float64)
+    cut = (sketch.view(np.uint64) & _SKETCH_BITS).view(np.float64)
+    matrix = np.column_stack([cells[0::4], cells[1::4], *counts, norm, cut]).astype(np.float64)
+    return {"unpadded": lists(matrix.reshape(-1), present * UNPADDED_SIZE, present)}
 
 
 def _measured(packed: list[Any], numel: np.ndarray) -> dict[str, pa.Array]:

@@ -10,8 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from hyperhooks.store import paths
+from hyperhooks.store import checksums, paths
 from hyperhooks.store.encoding import encode_series, encode_stats
+from hyperhooks.store.rank_files import RankFiles
 from hyperhooks.store.schema import MAX_GROUP_ROWS, SCHEMAS, TEXT, to_numpy
 
 _ENCODERS: dict[str, Callable[[Any, int], pa.RecordBatch]] = {"stats": encode_stats, "series": encode_series}
@@ -27,8 +28,8 @@ def group_rows(world_size: int) -> int:
 
 
 class Journal:
-    def __init__(self, folder: Path, table: str, rank: int, world_size: int) -> None:
-        self._folder, self._table, self._rank = folder, table, rank
+    def __init__(self, files: RankFiles, table: str, rank: int, world_size: int) -> None:
+        self._files, self._table, self._rank = files, table, rank
         self._group_rows = group_rows(world_size) if table == "stats" else MAX_GROUP_ROWS
         self._schema_bytes = SCHEMAS[table].serialize().size
         self._segment = self._size = 0
@@ -42,28 +43,35 @@ class Journal:
         sink = pa.BufferOutputStream()
         options = pa.ipc.IpcWriteOptions(use_threads=False)
         with pa.ipc.new_stream(sink, SCHEMAS[self._table], options=options) as stream:
-            stream.write_batch(_ENCODERS[self._table](items, self._rank))
-        data = memoryview(sink.getvalue())[self._schema_bytes if self._size else 0 : -_END_OF_STREAM_BYTES]
-        paths.append(self._path(), data)
+            batch = _ENCODERS[self._table](items, self._rank)
+            stream.write_batch(batch, custom_metadata={"hyperhooks": checksums.BLANK_STAMP})
+        skipped = self._schema_bytes if self._size else 0
+        data = bytearray(memoryview(sink.getvalue())[skipped:-_END_OF_STREAM_BYTES])
+        checksums.stamp(data, self._size)
+        self._files.append(self._name(), data)
         self._size += len(data)
 
     def end_segment(self) -> Callable[[], None]:
         """Go on in a new segment. Returns the work of sealing the old one, which any thread may do."""
         if not self._size:
             return lambda: None
-        path = self._path()
+        name, size = self._name(), self._size
+        self._files.stop_growing(name)
         self._segment, self._size = self._segment + 1, 0
-        return lambda: _seal(path, self._group_rows)
+        return lambda: self._seal(self._files.home / name, size)
 
-    def _path(self) -> Path:
-        return self._folder / f"{self._table}-{self._segment:05d}{paths.JOURNAL_SUFFIX}"
+    def _name(self) -> str:
+        return f"{self._table}-{self._segment:05d}{paths.JOURNAL_SUFFIX}"
 
-
-def _seal(journal: Path, least_rows: int) -> None:
-    options = pa.ipc.IpcReadOptions(use_threads=False)
-    table = pa.ipc.open_stream(journal.read_bytes(), options=options).read_all()
-    paths.publish(journal.with_suffix(paths.SEALED_SUFFIX), [to_parquet(table, least_rows)], durable=True)
-    journal.unlink()
+    def _seal(self, journal: Path, size: int) -> None:
+        data = journal.read_bytes()
+        if checksums.sound_batches(data, size).damage:
+            return  # a new checksum would vouch for it
+        options = pa.ipc.IpcReadOptions(use_threads=False)
+        table = pa.ipc.open_stream(data, options=options).read_all()
+        sealed = journal.with_suffix(paths.SEALED_SUFFIX).name
+        self._files.write_once(sealed, [to_parquet(table, self._group_rows)], durable=True)
+        journal.unlink()
 
 
 def to_parquet(table: pa.Table, least_rows: int) -> memoryview:
@@ -80,7 +88,7 @@ def _parquet_options(schema: pa.Schema) -> dict[str, Any]:
     return {
         "compression": "zstd",
         "use_dictionary": [field.name for field in schema if field.type == TEXT],
-        "use_byte_stream_split": [*floats, "sketch.list.element"],
+        "use_byte_stream_split": [*floats, "sketch.list.element", "unpadded.list.element"],
         "write_statistics": ["step", "rank"],
         "write_batch_size": 16_384,
         "write_page_checksum": True,

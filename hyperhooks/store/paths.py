@@ -9,14 +9,16 @@ from collections.abc import Iterable
 from pathlib import Path
 from urllib.parse import quote, unquote
 
-FORMAT = 1
+FORMAT = 2
 
 HEADER = "rank.json"
 PROGRESS = "progress.json"
+CONTENTS = "contents.jsonl"
 CHECKS = "checks.json"
 FINDINGS = "findings.jsonl"
 NOTES, NOTE_SUFFIX = "notes", ".json"
 ARTIFACTS, ARTIFACT_SUFFIX = "artifacts", ".safetensors"
+LAPSES_NOTE = "incomplete"
 JOURNAL_SUFFIX, SEALED_SUFFIX = ".arrow", ".parquet"
 
 RANK_FOLDER = re.compile(r"rank-([0-9]{5}|[1-9][0-9]{5,6})")
@@ -36,6 +38,10 @@ def file_name(name: str, suffix: str) -> str:
         head = raw[: _LONGEST_NAME // 4].decode(errors="ignore")
         raw = f"{head}-{zlib.crc32(raw):08x}{zlib.crc32(raw[::-1]):08x}".encode()
     return quote(raw, safe="") + suffix
+
+
+def note_file(name: str) -> str:
+    return f"{NOTES}/{file_name(name, NOTE_SUFFIX)}"
 
 
 def plain_name(file: str, suffix: str) -> str:
@@ -62,7 +68,7 @@ def publish(path: Path, parts: Iterable[bytes | memoryview], durable: bool = Fal
         raise
 
 
-def append(path: Path, data: bytes | memoryview, durable: bool = False) -> None:
+def append(path: Path, data: bytes | bytearray, durable: bool = False) -> None:
     _write(path, os.O_APPEND, [data], durable)
 
 
@@ -75,7 +81,7 @@ def _draft(path: Path) -> Path:
     return path.with_name(f".{path.name}.tmp")
 
 
-def _write(path: Path, flags: int, parts: Iterable[bytes | memoryview], durable: bool) -> None:
+def _write(path: Path, flags: int, parts: Iterable[bytes | bytearray | memoryview], durable: bool) -> None:
     # Nothing is buffered and nothing stays open: a forked child has nothing to flush, a deleted
     # directory shows at the next write, and closing makes NFS pass the data on.
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0) | flags, 0o666)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hyperhooks.store import paths
-from hyperhooks.store.documents import Folder
+from hyperhooks.store.folder import Folder
 
 FILE = "request.json"
 POLL_SECONDS = 1.0

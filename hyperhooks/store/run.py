@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import html
 import os
+import re
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,10 +13,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hyperhooks.files import InputError
-from hyperhooks.findings import Check, Finding, Status, printable
-from hyperhooks.store import documents, paths
+from hyperhooks.findings import (
+    Check,
+    Finding,
+    Lapse,
+    Status,
+    Verdict,
+    printable,
+    verdict_of,
+    without_training,
+)
+from hyperhooks.store import documents, paths, verify
 from hyperhooks.store.artifacts import Artifact, RawTensor, read_safetensors
-from hyperhooks.store.documents import Folder, Progress
+from hyperhooks.store.documents import Progress
+from hyperhooks.store.folder import Folder
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -28,7 +39,11 @@ Names = str | Iterable[str] | None
 SILENCE_SECONDS = 30
 """A run that was not closed counts as killed when no rank has written for this long."""
 _ENDINGS = ("failed", "killed", "interrupted", "abandoned", "finished")  # the most telling first
+_OWN_FAILURE = re.compile(r" failed \(|^it could not start|^cannot write to")
+_CLOSED = ("finished", "failed", "interrupted")
 _VERIFIED_FILES = 200
+_PROGRESS_READS = 3
+"""It is rewritten in place, so a read may be torn."""
 
 
 def load(path: str | os.PathLike[str]) -> Run:
@@ -77,7 +92,8 @@ class Run:
         self.path = path
         self._folder = Folder(path)
         self._homes = _rank_folders(path)
-        self.format = max(self._per_rank(paths.HEADER, documents.parse_format).values(), default=paths.FORMAT)
+        self._progress: dict[int, Progress] = {}
+        self.format = max(map(self._open_rank, self._homes), default=paths.FORMAT)
         if self.format > paths.FORMAT:
             raise InputError(
                 f"{path}: this run has format {self.format}, and this version of hyperhooks "
@@ -88,16 +104,29 @@ class Run:
         self.ranks: int = max([len(self._homes), *(header["world_size"] for header in headers)])
         """How many ranks the launch had, including any that never wrote."""
 
-    @cached_property
+    def _open_rank(self, rank: int) -> int:
+        """Its format. The progress is read first, since it says how long the other files are at least."""
+        folder, home = self._folder, self._homes[rank]
+        stated = folder.json(f"{home}/{paths.HEADER}", documents.parse_format) or 1
+        if stated > 1 or folder.size(f"{home}/{paths.CONTENTS}") is not None:
+            folder.checksummed.add(home)
+        name = f"{home}/{paths.PROGRESS}"
+        for _ in range(_PROGRESS_READS):
+            folder.damaged.pop(name, None)
+            found = folder.json(
+                name, lambda data: (documents.parse_progress(data), documents.parse_lengths(data))
+            )
+            if found is not None:
+                self._progress[rank], lengths = found
+                folder.lengths |= {f"{home}/{file}": length for file, length in lengths.items()}
+                if found[0].status in _CLOSED:
+                    folder.closed.add(home)
+                break
+        return max(stated, 2) if home in folder.checksummed else stated
+
+    @property
     def progress(self) -> dict[int, Progress]:
-        found = self._per_rank(paths.PROGRESS, documents.parse_progress)
-        for rank in self._homes.keys() - found.keys():  # it is rewritten in place, so a read may be torn
-            name = f"{self._homes[rank]}/{paths.PROGRESS}"
-            if self._folder.damaged.pop(name, None) and (
-                again := self._folder.json(name, documents.parse_progress)
-            ):
-                found[rank] = again
-        return dict(sorted(found.items()))
+        return self._progress
 
     @property
     def steps(self) -> int:
@@ -116,7 +145,8 @@ class Run:
     @cached_property
     def findings(self) -> list[Finding]:
         by_rank = {
-            rank: self._folder.findings(f"{home}/{paths.FINDINGS}") for rank, home in self._homes.items()
+            rank: self._folder.lines(f"{home}/{paths.FINDINGS}", documents.parse_finding)
+            for rank, home in self._homes.items()
         }
         return documents.merge_findings(by_rank)
 
@@ -125,9 +155,37 @@ class Run:
         by_rank = self._per_rank(paths.CHECKS, documents.parse_checks)
         return documents.merge_checks(check for checks in by_rank.values() for check in checks)
 
+    @property
+    def missing_ranks(self) -> list[int]:
+        return sorted(set(range(self.ranks)).difference(self.recorded_ranks))
+
+    @property
+    def verdict(self) -> Verdict:
+        return verdict_of(self.findings, self.lapses)
+
+    @property
+    def lapses(self) -> list[Lapse]:
+        """Why the record cannot vouch for the run, if it cannot."""
+        noted = self._per_rank(paths.note_file(paths.LAPSES_NOTE), documents.parse_lapses)
+        found = [lapse for lapses in noted.values() for lapse in lapses]
+        if self.format == 1:  # it told of our failures only in the checks' reasons
+            found += [
+                Lapse("failure", check.reason) for check in self.checks if _OWN_FAILURE.search(check.reason)
+            ]
+        losses = [f"{file} is damaged: {cause}" for file, cause in self.damaged.items()]
+        if any(progress.status == "abandoned" for progress in self.progress.values()):
+            losses.append("a write failed, and training went on unrecorded")
+        if missing := self.missing_ranks:
+            losses.append(f"there is no record of {len(missing):,} of the {self.ranks:,} ranks")
+        failed = [check.name for check in self.checks if check.status is Status.FAILED]
+        if failed and not losses and not any(finding.is_alarm for finding in self.findings):
+            losses.append(f"the check {failed[0]} has failed, but its finding is missing")
+        found += [Lapse("damage", loss) for loss in losses]
+        return list(dict.fromkeys(found)) or without_training(self.steps, self.checks)
+
     def note(self, name: str, rank: int | None = None) -> Any:
         """A JSON document of `rank`, or of the lowest rank that has it. None if there is none."""
-        file = f"{paths.NOTES}/{paths.file_name(name, paths.NOTE_SUFFIX)}"
+        file = paths.note_file(name)
         notes = (self._folder.json(f"{home}/{file}", lambda data: data) for home in self._homes_of(rank))
         return next((note for note in notes if note is not None), None)
 
@@ -181,7 +239,7 @@ class Run:
     def artifact(self, name: str, rank: int = 0) -> Artifact:
         """Saved tensors and their metadata. Raises InputError if they are absent or damaged."""
         file = f"{paths.rank_folder(rank)}/{paths.ARTIFACTS}/{paths.file_name(name, paths.ARTIFACT_SUFFIX)}"
-        found = self._folder.read(file, read_safetensors)
+        found = self._folder.read_whole(file, read_safetensors)
         if found is None:
             raise InputError(
                 f"{self.path / file}: {self._folder.damaged.get(file, 'there is no such artifact')}."
@@ -198,27 +256,32 @@ class Run:
 
     @property
     def damaged(self) -> dict[str, str]:
-        """Files that cannot be read, with the cause. In a large run, some damage shows only once read."""
-        _ = self._verified
+        """Files that are changed, cut or missing, with the cause."""
+        _ = self.unread_files
         return dict(sorted(self._folder.damaged.items()))
 
     @cached_property
-    def _verified(self) -> bool:
-        _ = self.progress, self.findings, self.checks
-        notes = [file for rank in self._homes for file in self._files(rank, paths.NOTES, paths.NOTE_SUFFIX)]
-        saved = [
-            file for rank in self._homes for file in self._files(rank, paths.ARTIFACTS, paths.ARTIFACT_SUFFIX)
-        ]
+    def unread_files(self) -> int:
+        """How many files of a large run were checked for damage only by their size."""
+        _ = self.findings, self.checks
+        self._parse_unchecked(
+            [rank for rank, home in self._homes.items() if home not in self._folder.checksummed]
+        )
+        return verify.verify(self._folder, self._homes.values())
+
+    def _parse_unchecked(self, ranks: list[int]) -> None:
+        """Without checksums, damage shows only as a file that cannot be parsed."""
+        notes = [file for rank in ranks for file in self._files(rank, paths.NOTES, paths.NOTE_SUFFIX)]
+        saved = [file for rank in ranks for file in self._files(rank, paths.ARTIFACTS, paths.ARTIFACT_SUFFIX)]
         for file in notes[:_VERIFIED_FILES]:
             self._folder.json(file, bool)
         for file in saved[:_VERIFIED_FILES]:
             self._folder.read(file, read_safetensors)
         for table in ("stats", "series"):
-            if segments := self._segments(table, None):
+            if segments := self._segments(table, ranks):
                 from hyperhooks.store import tables
 
                 tables.verify(self._folder, segments, table)
-        return True
 
     def _homes_of(self, ranks: Numbers) -> list[str]:
         wanted = _sorted(ranks)
@@ -249,8 +312,9 @@ class Run:
         counts = Counter(check.status for check in self.checks)
         lines = [
             f"Run {self.path}: {self.status}, steps: {self.steps:,}, ranks: {self.ranks:,}",
+            f"Verdict: {self.verdict}",
+            *(f"Incomplete: {lapse.message}" for lapse in self.lapses[:10]),
             "Checks: " + ", ".join(f"{counts[status]} {status}" for status in Status),
-            *(f"Damaged: {name}: {cause}" for name, cause in self._folder.damaged.items()),
         ]
         findings = sorted(self.findings, key=lambda finding: not finding.is_alarm)
         more = [f"And {len(findings) - 10:,} more findings."] if findings[10:] else []

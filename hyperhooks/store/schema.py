@@ -42,8 +42,12 @@ STATS = pa.schema(
         "parent": TEXT,
         "source": TEXT,
         "values": TEXT,
+        "padding": pa.int8(),
+        "unpadded": pa.list_(pa.float64()),
+        "random": pa.int64(),
     }
 )
+SINCE_FORMAT_2 = frozenset({"padding", "unpadded", "random"})
 SERIES = pa.schema({"step": pa.int64(), "rank": pa.int32(), "name": TEXT, "value": pa.float64()})
 SCHEMAS = {"stats": STATS, "series": SERIES}
 

@@ -18,10 +18,10 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from hyperhooks.files import InputError, suggestion
-from hyperhooks.records import SKETCH_SIZE
+from hyperhooks.records import SKETCH_SIZE, UNPADDED_SIZE
 from hyperhooks.store import paths
-from hyperhooks.store.documents import Folder
-from hyperhooks.store.schema import MAX_GROUP_ROWS, SCHEMAS, TEXT, numbers, strings, to_numpy
+from hyperhooks.store.folder import Folder, content
+from hyperhooks.store.schema import MAX_GROUP_ROWS, SCHEMAS, SINCE_FORMAT_2, TEXT, numbers, strings, to_numpy
 
 Result = TypeVar("Result")
 
@@ -99,7 +99,7 @@ def by_step(folder: Folder, segments: Sequence[str], query: Query) -> Iterator[t
 
 
 def verify(folder: Folder, segments: Sequence[str], table: str) -> None:
-    """Find damage at a bounded cost: in all rows of the first segments, and in the footers of many more."""
+    """Find damage in format 1: in all rows of the first segments, and in the footers of many more."""
     for segment in segments[:_VERIFIED_IN_FULL]:
         read(folder, [segment], Query(table))
     read(folder, segments[_VERIFIED_IN_FULL:_VERIFIED_BY_FOOTER], Query(table, columns=["step"], steps=[]))
@@ -142,14 +142,12 @@ def _split(window: pa.Table, names: list[str]) -> Iterator[tuple[int, pa.Table]]
 
 def _read_segment(folder: Folder, query: Query, schema: pa.Schema, segment: str) -> pa.Table | None:
     sealed, journal = segment + paths.SEALED_SUFFIX, segment + paths.JOURNAL_SUFFIX
-    read_sealed = partial(_read_sealed, query, schema)
-    table = folder.read(sealed, read_sealed)
+    read_sealed = partial(folder.read_whole, sealed, partial(_read_sealed, query, schema))
+    table = read_sealed()
     if table is None:
-        table = folder.read(
-            journal, partial(_read_journal, query, schema, partial(folder.note_damage, journal))
-        )
+        table = folder.read(journal, partial(_read_journal, folder, journal, query, schema))
     if table is None and sealed not in folder.damaged:  # it may have been sealed between the two looks
-        table = folder.read(sealed, read_sealed)
+        table = read_sealed()
     return table
 
 
@@ -163,7 +161,11 @@ def _read_sealed(query: Query, schema: pa.Schema, path: Path) -> pa.Table:
         groups = [
             index for index in range(metadata.num_row_groups) if _wanted(metadata.row_group(index), query)
         ]
-        table = file.read_row_groups(groups, schema.names, use_threads=False)
+        present = {
+            metadata.schema.column(index).path.partition(".")[0] for index in range(metadata.num_columns)
+        }
+        names = [name for name in schema.names if name in present]
+        table = file.read_row_groups(groups, names, use_threads=False)
     return query.filter(_checked(table, schema))
 
 
@@ -178,24 +180,29 @@ def _wanted(group: pq.RowGroupMetaData, query: Query) -> bool:
     return steps is None or not steps.has_min_max or query.touches(steps.min, steps.max)
 
 
-def _read_journal(
-    query: Query, schema: pa.Schema, note_damage: Callable[[Exception], None], path: Path
-) -> pa.Table:
-    batches = []
-    with pa.OSFile(os.fsencode(path)) as source:
+def _read_journal(folder: Folder, name: str, query: Query, schema: pa.Schema, path: Path) -> pa.Table:
+    batches, data = [], content(path)
+    if folder.has_checksums(name):
+        spans = folder.batches(name, data)
+        # Each batch has its own dictionaries, and only the first has the schema.
+        head = b"" if spans and spans[0][0] == 0 else SCHEMAS[query.table].serialize().to_pybytes()
+        data = head + b"".join(data[start:end] for start, end in spans)
+    with pa.BufferReader(data) as source:
         try:
             stream = pa.ipc.open_stream(source)
             for batch in stream if query.steps != [] else ():
                 batches += query.filter(_checked(pa.Table.from_batches([batch]), schema)).to_batches()
         except (OSError, ValueError, pa.ArrowException) as error:
-            if isinstance(error, _Invalid) or not _is_torn(source):
-                note_damage(error)
+            if isinstance(error, _Invalid) or folder.is_closed(name) or not _is_torn(source):
+                folder.note_damage(name, error)
     return pa.Table.from_batches(batches, schema)
 
 
-def _is_torn(source: pa.OSFile) -> bool:
+def _is_torn(source: pa.BufferReader) -> bool:
     """Whether the journal merely stops in mid-batch, as it does while written and after a kill."""
-    return bool(source.tell() >= source.size()) and _STREAM_START.startswith(source.read_at(4, 0))
+    return bool(source.tell() >= source.size()) and _STREAM_START.startswith(
+        source.read_at(min(4, source.size()), 0)
+    )
 
 
 class _Invalid(ValueError):
@@ -204,6 +211,8 @@ class _Invalid(ValueError):
 
 def _checked(table: pa.Table, schema: pa.Schema) -> pa.Table:
     """`table` in the shape of `schema`, and safe for native code to work on."""
+    for name in SINCE_FORMAT_2.intersection(schema.names).difference(table.column_names):
+        table = table.append_column(name, pa.nulls(len(table), schema.field(name).type))
     try:
         table = table.select(schema.names)
         table.validate(full=True)
@@ -214,9 +223,8 @@ def _checked(table: pa.Table, schema: pa.Schema) -> pa.Table:
     for name in _NEVER_NULL.intersection(schema.names):
         if table[name].null_count:
             raise _Invalid(f"the column '{name}' has gaps")
-    if "sketch" in schema.names and set(pc.unique(pc.list_value_length(table["sketch"])).to_pylist()) - {
-        SKETCH_SIZE,
-        None,
-    }:
-        raise _Invalid(f"a sketch does not have {SKETCH_SIZE} values")
+    for name, size in (("sketch", SKETCH_SIZE), ("unpadded", UNPADDED_SIZE)):
+        lengths = pc.unique(pc.list_value_length(table[name])).to_pylist() if name in schema.names else []
+        if set(lengths) - {size, None}:
+            raise _Invalid(f"a row's {name} does not have {size} values")
     return pa.Table.from_arrays(table.columns, schema=schema)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import sys
 import threading
@@ -15,10 +14,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hyperhooks import __version__
-from hyperhooks.findings import Check, Finding, jsonable
+from hyperhooks.findings import Check, Finding
 from hyperhooks.records import Row
 from hyperhooks.store import artifacts, paths, worker
 from hyperhooks.store.artifacts import RawTensor
+from hyperhooks.store.rank_files import RankFiles, json_line
 
 if TYPE_CHECKING:
     from hyperhooks.store.journal import Journal
@@ -29,7 +29,7 @@ FLUSH_SECONDS = 0.4
 HEARTBEAT_SECONDS = 5.0
 BATCH_ROWS = 8192
 MAX_WAITING_ROWS = 65_536
-_PROGRESS_BYTES = 256
+_PROGRESS_BYTES = 512
 _SEAL_WEIGHT = worker.QUEUE_BYTES // 8  # so that segments cannot pile up unsealed
 
 
@@ -61,6 +61,7 @@ class RunWriter:
     ) -> None:
         self._home = _claim(Path(folder).absolute(), name, rank)
         self.path = self._home.parent
+        self._files = RankFiles(self._home)
         self.artifact_budget: float = 10 * 2**30
         self._rank, self._world_size = rank, max(world_size, rank + 1)
         self._alarms = [on_failure]
@@ -68,11 +69,14 @@ class RunWriter:
         self._accepting = True
         self._waiting: dict[str, list[Any]] = {"stats": [], "series": []}
         self._journals: dict[str, Journal] = {}
-        self._documents: dict[Path, bytes] = {}
+        self._documents: dict[str, bytes] = {}
         self._checks: list[Check] = []
         self._artifact_bytes = 0
         self._progress = self._written_progress = (0, "start", 0)
+        self._written_lengths: dict[str, int] = {}
+        self._status = "running"
         self._moved = self._beat = time.time()
+        self._progress_lock = threading.RLock()
         self._flushing = threading.RLock()  # reentrant, since a signal handler may close
         self._stop = threading.Event()
         self._worker = worker.Worker()
@@ -92,17 +96,17 @@ class RunWriter:
     def add_finding(self, finding: Finding) -> None:
         """On disk before this returns."""
         if self.active:
-            self._attempt(lambda: paths.append(self._home / paths.FINDINGS, _json(finding), durable=True))
+            self._attempt(lambda: self._files.append(paths.FINDINGS, json_line(finding), durable=True))
+            self._attempt(self._write_progress)
 
     def set_checks(self, checks: Sequence[Check]) -> None:
         if self.active and checks != self._checks:
             self._checks = list(checks)
-            self._attempt(self._set_document, self._home / paths.CHECKS, checks)
+            self._attempt(self._set_document, paths.CHECKS, checks)
 
     def set_note(self, name: str, value: Any) -> None:
         if self.active:
-            path = self._home / paths.NOTES / paths.file_name(name, paths.NOTE_SUFFIX)
-            self._attempt(self._set_document, path, value)
+            self._attempt(self._set_document, paths.note_file(name), value)
 
     def set_progress(self, step: int, phase: str, steps: int) -> None:
         """`steps` counts the steps that this launch has completed."""
@@ -122,6 +126,7 @@ class RunWriter:
         if self.active:
             self._attempt(self._flush)
             self._attempt(self._worker.drain)
+            self._attempt(self._flush)  # the progress now counts the worker's files too
 
     def close(self, status: str = "finished") -> None:
         """Write out and seal everything. `status` is "finished", "failed" or "interrupted"."""
@@ -138,8 +143,8 @@ class RunWriter:
             "started": self._moved,
             "hyperhooks": __version__,
         }
-        paths.publish(self._home / paths.HEADER, [_json(header)])
-        self._write_progress("running")
+        paths.publish(self._home / paths.HEADER, [json_line(header)])
+        self._write_progress()
         try:
             threading.Thread(target=self._keep_flushing, name="hyperhooks-journal", daemon=True).start()
         except RuntimeError as error:
@@ -162,7 +167,7 @@ class RunWriter:
             self._alarms.pop()(f"cannot write to {self.path}: {cause}. Nothing more is recorded.")
         if not isinstance(error, TimeoutError):
             with contextlib.suppress(Exception):  # in place, so this works on a full disk
-                self._write_progress("abandoned")
+                self._write_progress()
 
     def _add(self, table: str, items: Sequence[Any]) -> None:
         if not self.active:
@@ -179,27 +184,27 @@ class RunWriter:
         from hyperhooks.store.journal import Journal
 
         self._journals = {
-            name: Journal(self._home, name, self._rank, self._world_size) for name in self._waiting
+            name: Journal(self._files, name, self._rank, self._world_size) for name in self._waiting
         }
 
-    def _set_document(self, path: Path, value: Any) -> None:
-        self._documents[path] = _json(value)
+    def _set_document(self, name: str, value: Any) -> None:
+        self._documents[name] = json_line(value)
 
     def _save(
         self, name: str, tensors: Mapping[str, RawTensor], notes: Mapping[str, str], required: bool
     ) -> bool:
         parts = artifacts.encode(tensors, notes)
         size = sum(map(len, parts))
-        path = self._home / paths.ARTIFACTS / paths.file_name(name, paths.ARTIFACT_SUFFIX)
+        file = f"{paths.ARTIFACTS}/{paths.file_name(name, paths.ARTIFACT_SUFFIX)}"
         if not required and self._artifact_bytes + size > self.artifact_budget:
             return False
-        if not paths.reserve(path):
+        if not paths.reserve(self._home / file):
             return False
         if required:
-            paths.publish(path, parts)
+            self._files.write_once(file, parts)
         else:
             self._artifact_bytes += size
-            self._worker.submit(partial(self._attempt, paths.publish, path, parts), size)
+            self._worker.submit(partial(self._attempt, self._files.write_once, file, parts), size)
         return True
 
     def _keep_flushing(self) -> None:
@@ -209,35 +214,30 @@ class RunWriter:
             self._attempt(self._flush)
             pause = max(0.05, FLUSH_SECONDS - (time.monotonic() - began))
 
-    @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
-        if not self._flushing.acquire(timeout=worker.PATIENCE):
-            raise worker.stalled()
-        try:
-            yield
-        finally:
-            self._flushing.release()
-
     def _flush(self) -> None:
-        with self._turn():
+        with _held(self._flushing):
             if not self._stop.is_set():
                 self._write_waiting()
-                if self._progress != self._written_progress or time.time() - self._beat > HEARTBEAT_SECONDS:
-                    self._write_progress("running")
+                news = (self._progress, self._files.lengths) != (
+                    self._written_progress,
+                    self._written_lengths,
+                )
+                if news or time.time() - self._beat > HEARTBEAT_SECONDS:
+                    self._write_progress()
 
     def _finish(self, status: str) -> None:
-        with self._turn():
+        with _held(self._flushing):
             self._write_waiting()
-            self._write_progress(status)  # first, since a launcher may not wait for the rest
+            self._status = status
+            self._write_progress()  # first, since a launcher may not wait for the rest
             for journal in self._journals.values():
                 journal.end_segment()()
         self._worker.drain()
+        self._write_progress()
 
     def _write_waiting(self) -> None:
         while self._documents:
-            path, data = self._documents.popitem()
-            path.parent.mkdir(exist_ok=True)
-            paths.publish(path, [data])
+            self._files.replace(*self._documents.popitem())
         for table, journal in self._journals.items():
             waiting = self._waiting[table]
             for _ in range(0, len(waiting), BATCH_ROWS):
@@ -247,18 +247,30 @@ class RunWriter:
                 if journal.is_full:
                     self._worker.submit(partial(self._attempt, journal.end_segment()), _SEAL_WEIGHT)
 
-    def _write_progress(self, status: str) -> None:
-        progress, self._beat = self._progress, time.time()
-        if progress != self._written_progress:
-            self._written_progress, self._moved = progress, self._beat
-        state = dict(zip(("step", "phase", "steps"), progress, strict=True))
-        times = {"moved": round(self._moved, 3), "alive": round(self._beat, 3)}
-        paths.rewrite(
-            self._home / paths.PROGRESS,
-            _json({**state, "status": status if self._alarms else "abandoned", **times}).ljust(
-                _PROGRESS_BYTES
-            ),
-        )
+    def _write_progress(self) -> None:
+        with _held(self._progress_lock):
+            progress, self._beat = self._progress, time.time()
+            if progress != self._written_progress:
+                self._written_progress, self._moved = progress, self._beat
+            self._written_lengths = self._files.lengths
+            state = {
+                **dict(zip(("step", "phase", "steps"), progress, strict=True)),
+                "status": self._status if self._alarms else "abandoned",
+                "moved": round(self._moved, 3),
+                "alive": round(self._beat, 3),
+                "lengths": self._written_lengths,
+            }
+            paths.rewrite(self._home / paths.PROGRESS, json_line(state, _PROGRESS_BYTES))
+
+
+@contextlib.contextmanager
+def _held(lock: threading.RLock) -> Iterator[None]:
+    if not lock.acquire(timeout=worker.PATIENCE):
+        raise worker.stalled()
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _claim(folder: Path, name: str, rank: int) -> Path:
@@ -271,7 +283,3 @@ def _claim(folder: Path, name: str, rank: int) -> Path:
             (run / paths.rank_folder(rank)).mkdir()
             return run / paths.rank_folder(rank)
         run = folder / f"{name}.{next(attempts)}"
-
-
-def _json(value: Any) -> bytes:
-    return json.dumps(jsonable(value), separators=(",", ":")).encode() + b"\n"

@@ -17,7 +17,7 @@ __all__ = ["assert_healthy", "assert_same"]
 
 
 def assert_healthy(run: Source) -> None:
-    """Fails if the run has an error or a warning, did not end well, or was not checked at all."""
+    """Fails unless the run's verdict is clean, it ended well, and some check has passed."""
     __tracebackhide__ = True
     from hyperhooks.analysis import open_run
     from hyperhooks.findings import Status
@@ -28,8 +28,8 @@ def assert_healthy(run: Source) -> None:
     problems = [str(finding) for finding in findings if finding.is_alarm]
     if (status := getattr(seen, "status", "finished")) not in ("finished", "running"):
         problems.append(f"It did not finish: its status is '{status}'.")
-    problems += [f"{file} is damaged: {cause}." for file, cause in getattr(seen, "damaged", {}).items()]
-    if not (problems or any(check.status is Status.PASSED for check in checks)):
+    problems += [f"It is incomplete: {lapse.message}." for lapse in getattr(seen, "lapses", [])]
+    if not any(check.status is not Status.SKIPPED for check in checks):
         problems.append("No check ran, so nothing is known. Did it train, and is HYPERHOOKS other than 0?")
     if problems:
         raise AssertionError("\n\n".join(["The run is not healthy.", *problems]))
@@ -41,8 +41,8 @@ def assert_same(
     """Fails, and names the first divergence, unless `hyperhooks compare` calls the two equal."""
     __tracebackhide__ = True
     from hyperhooks.analysis.compare import compare
-    from hyperhooks.report.comparison import describe, headline
+    from hyperhooks.analysis.compare.text import headline
 
     comparison = compare(a, b, exact=exact, tolerances=tolerances, mapping=mapping)
     if not comparison.equal:
-        raise AssertionError(f"{headline(comparison)}\n\n{describe(comparison)}")
+        raise AssertionError(f"{headline(comparison)}\n\n{comparison}")

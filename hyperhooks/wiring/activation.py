@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import sys
 
@@ -41,7 +42,7 @@ def activate() -> None:
 
 
 def _start() -> None:
-    if os.environ.get("HYPERHOOKS", "").strip() in ("", "0"):
+    if os.environ.get("HYPERHOOKS", "").strip().lower() in ("", "0", "false", "off", "no"):
         return
     from hyperhooks.files import InputError
 
@@ -57,3 +58,7 @@ def _start() -> None:
             f"hyperhooks: it cannot start ({error!r}), so nothing is checked. Training goes on.",
             file=sys.stderr,
         )
+        from hyperhooks.wiring.exit_status import exit_with_failure
+
+        if "strict" in os.environ["HYPERHOOKS"].lower():
+            atexit.register(exit_with_failure)

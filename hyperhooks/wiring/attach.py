@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import os
 from collections.abc import Iterable, Mapping
@@ -16,7 +17,7 @@ from hyperhooks.config import switch
 from hyperhooks.events import Hook, TrainerFacts
 from hyperhooks.events.ending import status_after
 from hyperhooks.events.model import unwrap
-from hyperhooks.findings import Check, Finding
+from hyperhooks.findings import Check, Finding, Lapse, TrainingFault, Verdict, verdict_of, without_training
 from hyperhooks.runtime.updates import inner_optimizer
 from hyperhooks.wiring import session as sessions
 from hyperhooks.wiring.session import Session
@@ -51,6 +52,15 @@ class Attachment:
     @property
     def checks(self) -> list[Check]:
         return [] if self._session is None else self._session.collector.checks
+
+    @property
+    def verdict(self) -> Verdict:
+        """As far as the run has got."""
+        return verdict_of(self.findings, self.lapses)
+
+    @property
+    def lapses(self) -> list[Lapse]:
+        return without_training(0, []) if self._session is None else self._session.collector.lapses
 
     @property
     def path(self) -> Path | None:
@@ -92,7 +102,7 @@ class Attachment:
         self.close(error)
 
     def __repr__(self) -> str:
-        return f"<hyperhooks: {len(self.findings)} findings, record at {self.path}>"
+        return f"<hyperhooks: {self.verdict}, {len(self.findings)} findings, record at {self.path}>"
 
 
 def _each(value: Any, kind: type, what: str) -> list[Any]:
@@ -129,7 +139,8 @@ def attach(
     settings = load_settings(config, strict=strict, dir=dir)
     kinds = {type(unwrap(item)).__name__ for item in models}
     for earlier in [earlier for earlier in reversed(_attachments) if earlier._is_superseded(kinds)]:
-        earlier.close()
+        with contextlib.suppress(TrainingFault):  # its cell has already raised it
+            earlier.close()
     session = sessions.start_from_variable() if switch() else sessions.current()
     if session is None:
         session = Session(settings)
@@ -148,10 +159,12 @@ def _watch(session: Session, models: list[Module], optimizers: list[Optimizer]) 
     for model in models:
         runtime.models.watch(model)
     runtime.given_optimizers.update(map(id, optimizers))
-    if not (optimizers or session.from_variable):
+    were_given = bool(optimizers)
+    if not (were_given or session.from_variable):
         # They were made before we came. type(), since isinstance() wakes lazy proxies.
         existing = [item for item in gc.get_objects() if issubclass(type(item), Optimizer)]
         made = [inner_optimizer(item) for item in existing if "param_groups" in vars(item)]
         optimizers = [item for item in made if runtime.updates.concerns_us(item)]
     for optimizer in optimizers:
-        runtime.updates.register(optimizer)
+        facts = runtime.updates.register(optimizer)
+        facts.left_over = not were_given and optimizer in sessions.used_before

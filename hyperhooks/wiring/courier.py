@@ -22,6 +22,14 @@ class Point(NamedTuple):
     values: dict[str, float]
 
 
+class Text(NamedTuple):
+    """Takes the place of any earlier text under its key."""
+
+    key: str
+    step: int
+    text: str
+
+
 class Tracker(Protocol):
     """What an integration's `find` returns. Its methods are called from the courier's thread alone."""
 
@@ -43,7 +51,7 @@ class Courier:
         """It has once been waited for in vain."""
         self._on_failure = on_failure
         self._points: deque[Point] = deque(maxlen=_MOST_WAITING_POINTS)
-        self._findings: deque[Finding] = deque()
+        self._findings: deque[Finding | Text] = deque()
         self._flushes: deque[threading.Event] = deque()
         self._texts: dict[str, str] = {}
         self._urgent = threading.Event()
@@ -56,7 +64,7 @@ class Courier:
         self._points.append(point)
         self._start()
 
-    def add_finding(self, finding: Finding) -> None:
+    def add_finding(self, finding: Finding | Text) -> None:
         self._findings.append(finding)
         self._urgent.set()
         self._start()
@@ -103,7 +111,9 @@ class Courier:
         if flush or findings:
             self._attempt(self.tracker.flush, proves_health=False)
 
-    def _log_finding(self, finding: Finding) -> None:
+    def _log_finding(self, finding: Finding | Text) -> None:
+        if isinstance(finding, Text):
+            return self.tracker.log_findings(*finding, finding.text)
         code = re.sub(r"[^A-Za-z0-9_-]", "_", finding.code)[:100]
         key = f"hyperhooks/{finding.severity}/{code}"
         text = str(finding)[:_LONGEST_TEXT]

@@ -12,7 +12,7 @@ from typing import Any
 from hyperhooks.hooks.state.saves import INDEX_NOTE, KEPT, Candidate, note_name
 from hyperhooks.hooks.state.snapshots import Origin, Snapshot
 from hyperhooks.store import documents, paths
-from hyperhooks.store.documents import Folder
+from hyperhooks.store.folder import Folder
 
 _MOST_RUNS = 200
 _MOST_MARKS = 64

@@ -13,7 +13,7 @@ from hyperhooks._torch.tracing import is_compiling, transparent
 from hyperhooks.collector import Held
 from hyperhooks.events import Root
 from hyperhooks.events.ranks import Spread
-from hyperhooks.findings import Finding
+from hyperhooks.findings import Finding, Lapse
 from hyperhooks.hooks.ranks.births import BirthHook
 from hyperhooks.hooks.ranks.epochs import EpochHook
 from hyperhooks.hooks.ranks.replicas import ReplicaHook
@@ -22,6 +22,9 @@ from hyperhooks.runtime.parallelism import Survey
 from hyperhooks.runtime.peers import StorePeers
 from hyperhooks.runtime.probes import sharding
 from hyperhooks.runtime.shard_layouts import ShardLayouts
+from hyperhooks.store import paths
+from hyperhooks.store.documents import parse_lapses
+from hyperhooks.store.folder import Folder
 from hyperhooks.wiring import place
 from hyperhooks.wiring.features import Setup
 
@@ -41,6 +44,7 @@ class Job:
         self._collector.should_print = self._is_first_to_print
         self._collector.confer = self._confer
         self._collector.found_elsewhere = self._printed_elsewhere
+        self._collector.lapses_elsewhere = self._lapses_elsewhere
         self._runtime.on_stop(self._disconnect)
 
     def join(self, defaults: bool) -> None:
@@ -132,7 +136,7 @@ class Job:
         try:
             return self._births.confer(held, self._collector.findings)
         except Exception as error:
-            self._collector.warn_once("births", f"a NaN's rank cannot be told ({describe_failure(error)})")
+            self._collector.own_failure("births", f"a NaN's rank cannot be told ({describe_failure(error)})")
             return held
 
     def _is_first_to_print(self, finding: Finding) -> bool:
@@ -162,6 +166,13 @@ class Job:
                 if file.stem not in own:
                     found.append(Finding.from_json(json.loads(file.read_text(encoding="utf-8"))))
         return found
+
+    def _lapses_elsewhere(self) -> list[Lapse]:
+        if (run := self._collector.path) is None:
+            return []
+        homes = map(paths.rank_folder, range(1, self._runtime.run.world_size))
+        folder, note = Folder(run), paths.note_file(paths.LAPSES_NOTE)
+        return [lapse for home in homes for lapse in folder.json(f"{home}/{note}", parse_lapses) or ()]
 
 
 def _subject(finding: Finding) -> str:

@@ -6,7 +6,8 @@ import atexit
 import contextlib
 import multiprocessing.util
 import os
-import sys
+from typing import Any
+from weakref import WeakSet
 
 from hyperhooks.collector import Collector, RunPlace, tell
 from hyperhooks.config import Settings, switch
@@ -15,15 +16,18 @@ from hyperhooks.events.ending import ending_error, follow_worker, status_after
 from hyperhooks.files import nearest
 from hyperhooks.findings import TrainingFault
 from hyperhooks.report.explanations import explanations
-from hyperhooks.report.summary import closing_lines
+from hyperhooks.report.summary import Summary
 from hyperhooks.runtime.core import Runtime
 from hyperhooks.runtime.dispatch import describe_failure
 from hyperhooks.wiring import place
+from hyperhooks.wiring.exit_status import exit_with_failure
 from hyperhooks.wiring.features import Setup, hooks_for
 from hyperhooks.wiring.settings import load_settings
 from hyperhooks.wiring.trainers import find_trainer
 
 _current: Session | None = None
+used_before: WeakSet[Any] = WeakSet()
+"""The optimizers that stepped in runs which are now closed."""
 
 
 def current() -> Session | None:
@@ -83,7 +87,9 @@ class Session:
         try:
             found = find_trainer()
         except Exception as error:
-            self.collector.warn_once("trainer", f"the trainer could not be read ({describe_failure(error)})")
+            self.collector.own_failure(
+                "trainer", f"the trainer could not be read ({describe_failure(error)})"
+            )
             return
         known = self.run.trainer
         # The same trainer keeps its facts, by which its steps are numbered.
@@ -97,43 +103,47 @@ class Session:
         return place.locate(self.run, self.collector.outlet.folder)
 
     def close(self, status: str = "finished") -> None:
-        """End the run. Under `strict`, a fault that shows only now is raised once the record is whole."""
+        """End the run. Under `strict`, an error or an incomplete verdict is raised at the very end."""
         global _current
         if self.closed:
             return
         self.closed = True
         _current = None
         atexit.unregister(self._close_at_exit)
+        for optimizer, facts in list(self.run.optimizers.items()):
+            if facts.updates:
+                used_before.add(optimizer)
         self.run.exiting |= status != "finished"
         collector = self.collector
         try:
+            self.runtime.shield(self.runtime.unseen.finish)
             if not self.from_variable:
                 self.runtime.shield(collector.outlet.open)  # whoever attaches expects a record
             if collector.outlet.opened or collector.has_held_findings:
                 self.runtime.finish()
             self.runtime.stop()
-            collector.release(may_stop=status == "finished")
+            collector.release(may_stop=False)
         finally:
             self.runtime.stop()
             self._seal(status)
+        if status == "finished" and collector.outlet.opened:
+            collector.raise_unless_clean()
 
     def _seal(self, status: str) -> None:
         collector = self.collector
         try:
             collector.close(status)
             if collector.outlet.opened and self.run.rank == 0:
-                trained = collector.outlet.notes.get("trained", [])
-                findings = collector.findings + collector.found_elsewhere()
-                tell(closing_lines(trained, collector.checks, findings, collector.path))
+                tell(Summary.of_collector(collector, status).closing_lines())
         except Exception as error:
-            collector.warn_once("record", f"the record could not be closed ({describe_failure(error)})")
+            collector.own_failure("record", f"the record could not be closed ({describe_failure(error)})")
 
     def _close_at_exit(self) -> None:
         self.run.exiting = True
         try:
             self.close(status_after(ending_error()))
         except TrainingFault:
-            _fail_at_exit()
+            exit_with_failure()
 
 
 def _point_out_unknown_codes(settings: Settings) -> None:
@@ -142,15 +152,6 @@ def _point_out_unknown_codes(settings: Settings) -> None:
     for code in {rule.code.replace("_", "-") for rule in settings.findings} - known.keys():
         if "*" not in code and (similar := nearest(code, known)):
             tell(f"hyperhooks: the config has a rule for '{code}'. Did you mean '{similar[0]}'?")
-
-
-def _fail_at_exit() -> None:
-    """Give `strict` its exit status. Nothing that is raised this late can change it."""
-    atexit._run_exitfuncs()
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
-            stream.flush()
-    os._exit(1)
 
 
 def start_from_variable() -> Session:

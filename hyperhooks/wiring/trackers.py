@@ -14,9 +14,9 @@ from hyperhooks.collector import Collector
 from hyperhooks.collector.context import Context
 from hyperhooks.events import Event, Hook
 from hyperhooks.files import InputError, suggestion
-from hyperhooks.findings import Finding, Severity
+from hyperhooks.findings import Finding, Severity, Verdict
 from hyperhooks.runtime.dispatch import describe_failure
-from hyperhooks.wiring.courier import Courier, Point, Tracker, wait_for
+from hyperhooks.wiring.courier import Courier, Point, Text, Tracker, wait_for
 
 SERIES = ("loss", "grad_norm", "lr", "loss_scale")
 EVERY = 10
@@ -39,6 +39,7 @@ class TrackerHook(Hook):
         self._couriers: dict[str, Courier] = {}
         self._findings: list[Finding] = []
         self._values: dict[str, float] = {}
+        self._verdicts: dict[Courier, Verdict | None] = {}
         self._unsent: Point | None = None
         self._is_due = True
         self._next_look = 0.0
@@ -98,6 +99,7 @@ class TrackerHook(Hook):
 
     def _send(self) -> None:
         self._is_due = False
+        self._send_verdict()
         if self._unsent is None or not self._couriers:
             return
         severities = [finding.severity for finding in self._findings]
@@ -107,6 +109,20 @@ class TrackerHook(Hook):
         for courier in self._couriers.values():
             courier.add_point(Point(self._unsent.step, {**self._unsent.values, **counts}))
         self._unsent = None
+
+    def _send_verdict(self) -> bool:
+        """On each change, since the script may finish its tracker's run before we end. True if it did."""
+        collector = self._collector
+        verdict = collector.verdict if self._couriers else None
+        late = [courier for courier in self._couriers.values() if self._verdicts.get(courier) is not verdict]
+        for courier in late:
+            self._verdicts[courier] = verdict
+            courier.add_finding(Text("hyperhooks/verdict", collector.run.step, str(verdict)))
+        return bool(late)
+
+    def close(self) -> None:
+        if self._send_verdict():
+            self._wait()
 
     def _before_exit(self) -> None:
         """Runs before the trackers' own exit handlers, after which their failures are no news."""
@@ -163,4 +179,6 @@ class TrackerHook(Hook):
             self._warn(name, f"failed ({describe_failure(error)})")
 
     def _warn(self, name: str, text: str) -> None:
-        self._collector.warn_once(f"tracker {name}", f"the tracker {name} {text}")
+        self._collector.tell_once(
+            f"tracker {name}", f"hyperhooks: the tracker {name} {text}. Training goes on."
+        )

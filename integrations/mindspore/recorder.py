@@ -94,7 +94,7 @@ class Recorder:
             return None
         self._budget_left -= raw.data.nbytes + 512
         if self._budget_left < 0:
-            self._collector.ledger.skip("saved-values", "the disk budget was spent")
+            self._collector.ledger.blind("saved-values", "the disk budget was spent")
             return None
         self._values[key] = raw._replace(data=raw.data.reshape(-1).view("u1"))
         self._value_bytes += raw.data.nbytes

@@ -22,8 +22,9 @@ from hyperhooks.events import RunState
 from hyperhooks.events.ending import ending_error, status_after
 from hyperhooks.files import InputError
 from hyperhooks.findings import Check, Finding, TrainingFault
-from hyperhooks.report.summary import closing_lines
+from hyperhooks.report.summary import Summary
 from hyperhooks.store.writer import new_run_name
+from hyperhooks.wiring.exit_status import exit_with_failure
 from hyperhooks.wiring.settings import Choice, load_settings
 
 from .origin import Origin
@@ -128,7 +129,9 @@ class Watch:
         except Exception as error:
             self._on = False
             self._collector.ledger.abandon_all(f"hyperhooks failed ({error!r:.200})")
-            self._collector.warn_once("runtime", f"it failed ({error!r:.200}), so all checks are skipped")
+            self._collector.own_failure(
+                "runtime", f"its own code failed ({error!r:.200}), so all checks are skipped"
+            )
             return None
 
     def _listener(self, take: Callable[..., None], *place: Any) -> Callable[[Tensor], None]:
@@ -251,11 +254,16 @@ class Watch:
         while self._undo:
             self._undo.pop()()
         collector = self._collector
-        collector.close(status_after(error))
-        tell(closing_lines(collector.outlet.notes.get("trained"), self.checks, self.findings, self.path))
+        collector.close(status := status_after(error))
+        tell(Summary.of_collector(collector, status).closing_lines())
+        if status == "finished":
+            collector.raise_unless_clean()
 
     def _close_at_exit(self) -> None:
-        self.close(ending_error())
+        try:
+            self.close(ending_error())
+        except TrainingFault:
+            exit_with_failure()
 
     def __enter__(self) -> Watch:
         return self

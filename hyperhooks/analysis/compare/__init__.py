@@ -13,7 +13,7 @@ from pathlib import Path
 
 from hyperhooks.analysis import open_run
 from hyperhooks.analysis.checkpoint import SUFFIX, Checkpoint
-from hyperhooks.analysis.compare import setup
+from hyperhooks.analysis.compare import completeness, setup
 from hyperhooks.analysis.compare.names import Renames, read_renames
 from hyperhooks.analysis.compare.reading import Progress
 from hyperhooks.analysis.compare.result import Comparison, Divergence, Entry
@@ -45,6 +45,7 @@ def compare(
     """
     limits, renames = _checked(tolerances), read_renames(mapping)
     run_a, run_b = _open(a), _open(b)
+    completeness.refuse_one_run_twice(run_a, run_b)
     checkpoints = isinstance(run_a, Checkpoint)
     if checkpoints != isinstance(run_b, Checkpoint):
         raise InputError(
@@ -101,6 +102,8 @@ def _conclude(search: Search) -> None:
         name, holder = (result.only_a[0], "A") if result.only_a else (result.only_b[0], "B")
         entry = Entry(0, 0, "", name, "param", status="first")
         result.first_divergence = Divergence(entry, "weight", f"Only {holder} has {name}.", {}, {})
+    result.incomplete = [*completeness.doubts(search.reader.runs, search.recorded)]
+    result.rows_lost = any(map(completeness.has_lost_rows, search.reader.runs))
     if not result.related:
         result.first_divergence = None
     if result.equal:  # then neither weights nor data nor dropout came from it
@@ -119,10 +122,11 @@ def _notes(search: Search) -> Iterator[str]:
             yield f"Steps that only {side} has were left out: {len(more):,}, from {min(more)} to {max(more)}."
     if not reader.same_layout and reader.steps:
         yield "The layouts differ: tensors were summed over ranks and micro-batches, and operators left out."
-        if result.first_divergence and "drop" in result.first_divergence.name.rpartition(".")[2].lower():
-            yield "Dropout draws other masks when a batch is split. Turn it off to compare across layouts."
         if not reader.whole_batches:
             yield "Some ranks have no record, so activations and sharded tensors were left out."
+    if left_out := search.catalog.padded_only:
+        first = Entry(0, 0, *search.catalog.tensors[min(left_out)]).label
+        yield f"Tensors that depend on the padding were left out: {len(left_out):,}, such as the {first}."
     if any(map(is_rough, reader.runs)):
         yield "msprobe's statistics have no sketch, so values that are merely reordered may not show."
     if search.unread:
@@ -134,6 +138,3 @@ def _notes(search: Search) -> Iterator[str]:
             yield f"Names in {side} were matched without their prefix '{prefix}'."
     for rule in list(names.unused)[:10]:
         yield f"The mapping's rule for '{rule}' paired nothing."
-    for side, run in zip("AB", reader.runs, strict=True):
-        for file, cause in list(run.damaged.items())[:10]:
-            yield f"{side} has a damaged file, {file}: {cause}."

@@ -8,16 +8,13 @@ from typing import Any
 from hyperhooks.analysis.compare.frames import Catalog, Frame
 from hyperhooks.analysis.compare.gaps import known
 from hyperhooks.analysis.compare.result import Divergence, Entry
+from hyperhooks.analysis.compare.text import share
 
 _CAUSES = {
     **dict.fromkeys(("param", "main_param", "buffer"), "weight"),
     **dict.fromkeys(("grad", "grad_output", "grad_input"), "gradient"),
     **dict.fromkeys(("optimizer_state", "update"), "optimizer"),
 }
-
-
-def share(value: float) -> str:
-    return f"{value:.1%}" if value >= 0.01 else f"{value:.2%}" if value >= 0.001 else f"{value:.1e}"
 
 
 def summary(row: Frame, catalog: Catalog, side: int) -> dict[str, Any]:
@@ -104,6 +101,19 @@ def _where(entry: Entry, cause: str, before: Sequence[Entry], later_step: bool) 
     return (
         f"The last to agree is the {last.label}, so the cause is in {place} or in the code between the two."
     )
+
+
+def of_other_masks(entry: Entry, a: dict[str, Any], b: dict[str, Any], same_layout: bool) -> Divergence:
+    cure = (
+        "give both runs the same seed and the same kernels: torch.compile and fused attention draw their own"
+        if same_layout
+        else "split the batch alike in both"
+    )
+    message = (
+        "The runs drew different random numbers, so their dropout masks differ. That is no module's fault, "
+        f"and nothing can be compared from there on. Turn dropout off for the comparison, or {cure}."
+    )
+    return Divergence(entry, "dropout", message, a, b)
 
 
 def of_missing_gradient(entry: Entry, found: dict[str, Any]) -> Divergence:

@@ -11,7 +11,7 @@ import pyarrow as pa
 from hyperhooks.analysis.compare.names import Names, without_wrappers
 from hyperhooks.analysis.groups import Groups, text_codes
 from hyperhooks.analysis.merge import KEY
-from hyperhooks.records import SKETCH_SIZE
+from hyperhooks.records import SKETCH_SIZE, UNPADDED_SIZE
 from hyperhooks.store.schema import is_valid, numbers, to_numpy
 
 Item = TypeVar("Item", bound=Hashable)
@@ -19,15 +19,16 @@ Item = TypeVar("Item", bound=Hashable)
 SAVED = "<saved>"
 """The root of what `hyperhooks.save` records."""
 
-_COPIED = ("step", "rank", "micro", "call", "order", "numel")
+_COPIED = ("step", "rank", "micro", "call", "order", "numel", "padding", "random")
 _SUMMARY = ("min", "max", "mean", "norm")
 _COUNTS = ("nan", "inf", "zeros")
 _TEXTS = ("dtype", "parent", "values")
-COLUMNS = tuple(dict.fromkeys((*KEY, *_COPIED, *_SUMMARY, *_COUNTS, *_TEXTS, "shape", "checksum", "sketch")))
+_LISTS = {"sketch": SKETCH_SIZE, "unpadded": UNPADDED_SIZE}
+COLUMNS = tuple(dict.fromkeys((*KEY, *_COPIED, *_SUMMARY, *_COUNTS, *_TEXTS, *_LISTS, "shape", "checksum")))
 
 _TYPES: dict[str, Any] = {
     **dict.fromkeys((*_COPIED, *_COUNTS, *_TEXTS, "tensor", "shape", "ranks"), np.int64),
-    **dict.fromkeys((*_SUMMARY, "sketch"), np.float64),
+    **dict.fromkeys((*_SUMMARY, *_LISTS), np.float64),
     "checksum": np.uint64,
     "has_checksum": bool,
 }
@@ -46,7 +47,7 @@ class Frame:
     @classmethod
     def empty(cls) -> Frame:
         columns = {name: np.zeros(0, kind) for name, kind in _TYPES.items()}
-        return cls({**columns, "sketch": np.zeros((0, SKETCH_SIZE))})
+        return cls({**columns, **{name: np.zeros((0, size)) for name, size in _LISTS.items()}})
 
     @classmethod
     def join(cls, frames: Sequence[Frame]) -> Frame:
@@ -109,6 +110,8 @@ class Catalog:
         self.tensors: list[Tensor] = []
         """By number, under A's name if A has the tensor."""
         self.in_b: dict[int, Tensor] = {}
+        self.padded_only: set[int] = set()
+        """Those that were left out, since their padding cannot be taken off."""
         self._numbers: tuple[dict[Tensor, int], dict[Tensor, int]] = ({}, {})
         self._partners: Numbered[tuple[str | None, ...]] = Numbered()
         self._names_b: set[str] = set()
@@ -134,7 +137,7 @@ class Catalog:
         columns |= {
             "ranks": np.ones(len(table), np.int64),
             "has_checksum": is_valid(table["checksum"]),
-            "sketch": _sketches(table["sketch"]),
+            **{name: _matrix(table[name], size) for name, size in _LISTS.items()},
         }
         return Frame({name: columns[name] for name in _TYPES})
 
@@ -203,13 +206,13 @@ class Catalog:
         return np.array([self.shapes.number(tuple(shape)) for shape in samples])[groups.ids]
 
 
-def _sketches(column: pa.ChunkedArray) -> np.ndarray:
-    found = to_numpy(pa.chunked_array([chunk.flatten() for chunk in column.chunks])).reshape(-1, SKETCH_SIZE)
+def _matrix(column: pa.ChunkedArray, size: int) -> np.ndarray:
+    found = to_numpy(pa.chunked_array([chunk.flatten() for chunk in column.chunks])).reshape(-1, size)
     if len(found) == len(column):
         return found
-    sketches = np.full((len(column), SKETCH_SIZE), np.nan)
-    sketches[is_valid(column)] = found
-    return sketches
+    matrix = np.full((len(column), size), np.nan)
+    matrix[is_valid(column)] = found
+    return matrix
 
 
 def per_text(column: pa.ChunkedArray, work: Callable[[str], Any], null: Any) -> np.ndarray:

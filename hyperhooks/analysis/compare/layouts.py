@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from hyperhooks.analysis.compare.frames import Catalog, Frame, per_text
+from hyperhooks.analysis.compare.padding import without_padding
 from hyperhooks.analysis.compare.pairs import Pairs, align
 from hyperhooks.analysis.groups import Groups
 from hyperhooks.analysis.merge import STATE_KINDS
@@ -100,7 +101,17 @@ def _added(frame: Frame, catalog: Catalog) -> Frame:
     sample_size = _sample_sizes(frame, catalog)
     _forget(total, groups.any(sample_size != _sample_sizes(total, catalog)[groups.ids]), ("sketch",))
     total["micro"] = total["values"] = 0
+    if frame["padding"].any():
+        _add_real_tokens(total, frame, groups)
     return total
+
+
+def _add_real_tokens(total: Frame, frame: Frame, groups: Groups) -> None:
+    parts = frame["unpadded"]
+    with np.errstate(all="ignore"):
+        total["unpadded"] = np.stack([groups.sum(part) for part in parts.T], axis=1)
+        total["unpadded"][:, 4] = np.sqrt(groups.sum(parts[:, 4] ** 2))
+    total["padding"] = groups.reduce(np.maximum, frame["padding"], 0)
 
 
 def _sample_sizes(frame: Frame, catalog: Catalog) -> np.ndarray:
@@ -113,6 +124,9 @@ def reconcile(sum_a: Sum, sum_b: Sum, catalog: Catalog, whole_batches: bool) -> 
     """The two runs' tensors as a single process would have had them. Those that cannot be, are left out."""
     sums = sum_a, sum_b
     pairs = align(sum_a.frame, sum_b.frame)
+    of_several_lengths = np.isnan(pairs.a["sketch"][:, 0] + pairs.b["sketch"][:, 0])
+    reshaped = of_several_lengths | (_sample_sizes(pairs.a, catalog) != _sample_sizes(pairs.b, catalog))
+    pairs, unpadded = without_padding(pairs, catalog, reshaped)
     a, b = pairs.a, pairs.b
     state, backward = catalog.of_kind(a, *STATE_KINDS), catalog.of_kind(a, "grad_output")
     sample_a, sample_b = _sample_sizes(a, catalog), _sample_sizes(b, catalog)
@@ -121,6 +135,7 @@ def reconcile(sum_a: Sum, sum_b: Sum, catalog: Catalog, whole_batches: bool) -> 
     parts = [group * total.passes for group, total in zip(groups, sums, strict=True)]
     one_sample = np.array([shape[:1] == (1,) for shape in catalog.shapes.items], bool)[a["shape"]]
     broadcast = (a["shape"] == b["shape"]) & ((parts[0] != parts[1]) | (one_sample & (parts[0] > 1)))
+    broadcast &= ~unpadded
     with np.errstate(all="ignore"):
         usable = _reconcile_state(a, b, state, catalog)
         _reconcile_scalars(a, b, scalar, groups)

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from hyperhooks.analysis.compare.frames import COLUMNS, Catalog, Frame
 from hyperhooks.analysis.compare.layouts import Sum, reconcile, rescale
+from hyperhooks.analysis.compare.padding import without_padding
 from hyperhooks.analysis.compare.pairs import Pairs, Worst, align
 from hyperhooks.analysis.compare.series import Series
 from hyperhooks.analysis.foreign import is_rough
@@ -77,6 +78,7 @@ class Reader:
         worst = None
         for tables in self._tables(steps, self._ranks, COLUMNS):
             pairs = align(*self._frames(tables))
+            pairs, _ = without_padding(pairs, self.catalog, pairs.a["shape"] != pairs.b["shape"])
             if worst is None:
                 worst = Worst(pairs)
             else:
@@ -129,6 +131,7 @@ class Reader:
         scales = scales.reshape(-1, 2)[places]
         scaled = self.catalog.of_kind(frame, "grad_output") & (scales[:, 0] != scales[:, 1])
         rescale(frame, np.where(scaled, scales[:, 0], 1))
+        frame["unpadded"][scaled, 4:] /= scales[scaled, :1]
         frame["has_checksum"][scaled], frame["values"][scaled] = False, 0
 
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from hyperhooks.analysis.compare.text import describe
 from hyperhooks.findings import jsonable
 
-Verdict = Literal["identical", "drift", "different", "different-data", "nothing-in-common"]
+Verdict = Literal["identical", "drift", "different", "different-data", "nothing-in-common", "incomplete"]
 Status = Literal["identical", "drift", "first", "follows", "only-a", "only-b"]
 
 
@@ -57,7 +58,7 @@ _KIND_WORDS = {
 class Divergence:
     entry: Entry
     cause: str
-    """`data`, `weight`, `computation`, `gradient`, `optimizer` or `unknown`."""
+    """`data`, `weight`, `computation`, `dropout`, `gradient`, `optimizer` or `unknown`."""
     message: str
     a: dict[str, Any]
     b: dict[str, Any]
@@ -94,7 +95,7 @@ class Sensitivity(NamedTuple):
         return self._asdict()
 
 
-@dataclass
+@dataclass(repr=False)
 class Comparison:
     a: str
     b: str
@@ -119,9 +120,18 @@ class Comparison:
     """One step's tensors in execution order: the last step with statistics that was searched."""
     related: bool = False
     """Whether anything that a model holds or makes was compared."""
+    incomplete: list[str] = field(default_factory=list)
+    """Why the records cannot show that the runs are equal."""
+    rows_lost: bool = False
+    """Statistics are damaged, so even a difference proves nothing."""
+
+    def __repr__(self) -> str:
+        return describe(self)
 
     @property
     def verdict(self) -> Verdict:
+        if self.incomplete and (self.first_divergence is None or self.rows_lost):
+            return "incomplete"
         if not self.related:
             return "nothing-in-common"
         if self.first_divergence is not None:
@@ -134,7 +144,7 @@ class Comparison:
 
     def to_json(self) -> dict[str, Any]:
         names = ("equal", "verdict", "first_divergence", "a", "b", "exact", "setup", "tensors", "follows")
-        names_too = ("first_drift", "worst_drift", "sensitivity", "notes")
+        names_too = ("first_drift", "worst_drift", "sensitivity", "notes", "incomplete")
         data = {name: getattr(self, name) for name in (*names, *names_too)}
         steps = {
             "count": len(self.steps),

@@ -142,7 +142,9 @@ class Search:
         a, b = gaps.pairs.a[row], gaps.pairs.b[row]
         if gaps.checked[row] and (self.result.exact or a["dtype"] == b["dtype"]):
             return True
-        return self.result.exact and (row in gaps.value_errors or all(map(is_rough, self.reader.runs)))
+        return self.result.exact and (
+            row in gaps.value_errors or a["padding"] > 0 or all(map(is_rough, self.reader.runs))
+        )
 
     def _note_drift(self, entry: Entry) -> None:
         result = self.result
@@ -154,7 +156,19 @@ class Search:
     def _divergence(self, gaps: Gaps, judged: dict[int, tuple[Status, float | None]], row: int) -> Divergence:
         *before, entry = gaps.entries(judged, slice(row + 1))
         a, b = (causes.summary(frame[row], self.catalog, side) for side, frame in enumerate(gaps.pairs[:2]))
+        if not gaps.is_data[row] and self._drew_other_numbers(gaps.pairs, row):
+            return causes.of_other_masks(entry, a, b, self.reader.same_layout)
         return causes.of_tensor(entry, a, b, bool(gaps.is_data[row]), before, gaps is not self.first)
+
+    def _drew_other_numbers(self, pairs: Pairs, row: int) -> bool:
+        """Whether random numbers were drawn since the last tensor that agrees, and not the same in both."""
+        states = np.stack([frame["random"][: row + 1] for frame in pairs[:2]], axis=1)
+        known = states[states.all(1)]
+        if not states[row].all() or len(known) < 2:
+            return False
+        before, after = known[-2:]
+        alike = self.reader.same_layout and before[0] == before[1] and after[0] == after[1]
+        return bool((before != after).all() and not alike)
 
     def _look_for_missing_gradients(self, gaps: Gaps) -> None:
         catalog, pairs = self.catalog, gaps.pairs

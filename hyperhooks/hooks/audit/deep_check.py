@@ -5,6 +5,8 @@ from __future__ import annotations
 from hyperhooks.collector.context import Context
 from hyperhooks.events import Hook, RunState, StepStart, Wake
 
+PASSED_OVER = "the script made many short-lived models or optimizers, and only some of them were checked"
+
 
 class DeepCheck(Hook):
     steps = 4
@@ -33,6 +35,8 @@ class DeepCheck(Hook):
             self._has_woken = True
             self._last_step, self._last_pass = run.steps + self.steps, run.backwards + self.passes
             self.begin(event, context)
+        elif event.reasons & self.wakes_on:
+            context.withdraw(PASSED_OVER)
         self.rest_if_done(context)
 
     def on_step_start(self, event: StepStart, context: Context) -> None:

@@ -34,7 +34,7 @@ class KernelHook(OperatorDumpHook):
         if not self._active or self._profiler is not None:
             return
         if is_profiling():
-            context.skip("the script's own profiler is running, and there can be only one")
+            context.blind("the script's own profiler is running, and there can be only one")
         else:
             self._profiler = torch.profiler.profile(acc_events=True)
             self._profiler.start()

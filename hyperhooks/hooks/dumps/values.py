@@ -76,5 +76,5 @@ class Values:
         if not self._told:
             message = f"No more values are saved, since disk_budget_mb ({self._budget_mb:g}) is spent."
             context.report(BUDGET_SPENT.finding(message, related_config=("disk_budget_mb",)))
-            context.skip("the disk budget was spent", CHECK)
+            context.blind("the disk budget was spent", CHECK)
             self._told = True

@@ -167,7 +167,7 @@ class Cases:
         if run.world_size > 1 and _may_be_received(case.origin, case.segment):
             case.origin = Origin(Cause.UNKNOWN, detail="the value may have come from another rank")
         if run.world_size > 1 and not case.bad_loss and case.origin.cause is Cause.UNKNOWN:
-            context.skip("the gradients may have gone bad on another rank")
+            context.blind("the gradients may have gone bad on another rank")
             self._expect_more(run)
         elif self._is_news(case, fate):
             self._report(case, fate, context)

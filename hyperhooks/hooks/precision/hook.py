@@ -158,7 +158,7 @@ class PrecisionHook(Hook):
     def on_run_end(self, event: Event, context: Context) -> None:
         self.on_backward_end(event, context)
         if any(root.compiled for root in context.run.roots):
-            context.skip(
+            context.blind(
                 "casts inside compiled code cannot be seen; TORCHDYNAMO_DISABLE=1 runs it uncompiled"
             )
         else:

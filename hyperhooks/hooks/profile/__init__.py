@@ -142,7 +142,7 @@ class ProfileHook(Hook):
             return
         self._done = True
         if obstacle := self._obstacle():
-            context.skip(obstacle)
+            context.blind(obstacle)
         else:
             self._write(context)
             context.passed()

@@ -80,7 +80,7 @@ class Link:
             if theirs is None:
                 reason = f"rank {self.sender} sent nothing: it is unwatched, dead, slow or has another model"
                 for code in (DRIFT, BUFFERS, SAME_DATA, OVERLAP):
-                    context.skip(reason, code.slug)
+                    context.blind(reason, code.slug)
                 continue
             if self.sender < self._peers.rank and len(mine["steps"]) == len(theirs["steps"]):
                 # The ranks' step numbers differ if one of them has trained something on the side.

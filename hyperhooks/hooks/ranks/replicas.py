@@ -239,7 +239,7 @@ class ReplicaHook(Hook):
     def _send(self, watch: Watch, context: Context, last: bool) -> None:
         report = watch.report(last)
         if any(ddp_joins(ref()) for ref in watch.spread.wrappers):
-            context.skip("under DDP's Join, ranks take different numbers of steps, which cannot be lined up")
+            context.blind("under DDP's Join, ranks take different numbers of steps, which cannot be lined up")
             return
         collectives = self._peers.collectives()
         if watch.updates == 0:

@@ -222,7 +222,7 @@ class ResumeHook(Hook):
         if resumption.origin is not None:
             context.passed()
         else:
-            context.skip("no record of the save was found, so only what was loaded could be checked")
+            context.blind("no record of the save was found, so only what was loaded could be checked")
 
     def on_run_end(self, event: Event, context: Context) -> None:
         self._conclude(context)

@@ -175,7 +175,7 @@ class UnsavedHook(Hook):
         if checkpoint is None:
             return None
         if self.checks:  # it stands only if no later word replaces it
-            context.skip("no saved file has trained parameters in a form that could be recognised", CHECK)
+            context.blind("no saved file has trained parameters in a form that could be recognised", CHECK)
         if checkpoint.evidence < 2 or not any(w.trained for w in checkpoint.weights):
             return None
         if not any(weight.trained for weight in checkpoint.held):

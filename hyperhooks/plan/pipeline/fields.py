@@ -17,7 +17,7 @@ def _number(value: Any) -> Any:
 
 
 def _whole_number(value: Any) -> Any:
-    if isinstance(value, float):
+    if isinstance(value, float) and not value.is_integer():
         raise ValueError(f"expected a whole number, but found {value}.")
     return _number(value)
 

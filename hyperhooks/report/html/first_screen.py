@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from hyperhooks.analysis.progress import spans
-from hyperhooks.findings import Finding, Severity, Status, jsonable
+from hyperhooks.findings import Check, Finding, Severity, jsonable
 from hyperhooks.report.html.cells import short
 from hyperhooks.report.overview import damage_lines, position_lines, state_line
-from hyperhooks.report.summary import listed, trained_lines, verdict
+from hyperhooks.report.summary import Summary, listed, trained_lines
 from hyperhooks.store import Run
 
 _MOST_FINDINGS = 300
@@ -47,7 +48,9 @@ class FirstScreen:
     def __init__(self, run: Run) -> None:
         self.name = run.path.absolute().name
         self.state = state_line(run)
-        self.verdict = verdict(run.findings, run.checks)
+        summary = Summary.of_run(run)
+        self.verdict = short(summary.headline(), 600)
+        self.lapses = [short(line, 600) for line in summary.lapse_lines()]
         self.trained = [line.strip() for line in trained_lines(run.note("trained"))]
         self.positions = position_lines(run)
         self.damage = damage_lines(run)
@@ -56,13 +59,20 @@ class FirstScreen:
         self.groups = self._by_code()
         self.left_out = len(self.cards) - sum(map(len, self.groups))
         self.checks = {
-            status.value: [short(check.name) for check in run.checks if check.status is status]
-            for status in (Status.FAILED, Status.SKIPPED, Status.PASSED)
+            outcome: _by_reason(check for check in run.checks if _outcome(check) == outcome)
+            for outcome in ("failed", "blind", "skipped", "passed")
         }
-        self.reasons = _skipped_by_reason(run)
-        is_clean = run.status == "finished" and self.checks["passed"] and not (self.damage or self.positions)
+        is_clean = run.status == "finished" and self.checks["passed"] and not self.positions
         alarms = [finding for finding in ordered if finding.is_alarm]
-        self.tone = alarms[0].severity.value if alarms else "passed" if is_clean else "info"
+        self.tone = (
+            alarms[0].severity.value
+            if alarms
+            else "warning"
+            if self.lapses
+            else "passed"
+            if is_clean
+            else "info"
+        )
 
     def _by_code(self) -> list[list[Card]]:
         """One code that recurs cannot crowd out the others."""
@@ -73,9 +83,12 @@ class FirstScreen:
         return [cards[:each] for cards in groups.values()][:_MOST_FINDINGS]
 
 
-def _skipped_by_reason(run: Run) -> dict[str, list[str]]:
+def _outcome(check: Check) -> str:
+    return "blind" if check.blind else check.status.value
+
+
+def _by_reason(checks: Iterable[Check]) -> dict[str, list[str]]:
     names: dict[str, list[str]] = {}
-    for check in run.checks:
-        if check.status is Status.SKIPPED:
-            names.setdefault(short(check.reason, 600), []).append(short(check.name))
+    for check in checks:
+        names.setdefault(short(check.reason, 600), []).append(short(check.name))
     return names

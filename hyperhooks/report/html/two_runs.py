@@ -7,8 +7,8 @@ import os
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from hyperhooks.analysis.compare.text import describe
 from hyperhooks.findings import printable
-from hyperhooks.report.comparison import describe
 from hyperhooks.report.html import cells
 
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ _HEADLINES = {
     "different": ("error", "The two runs differ"),
     "different-data": ("warning", "The two runs got different batches"),
     "nothing-in-common": ("warning", "The two runs have nothing in common"),
+    "incomplete": ("warning", "The two records are incomplete, so the runs cannot be called equal"),
 }
 
 
@@ -30,7 +31,10 @@ class TwoRuns:
         a, b = _without_shared_folder(comparison.a, comparison.b)
         self.account = describe(replace(comparison, a=a, b=b))
         first = comparison.first_divergence
-        self.place = "" if first is None else cells.short(f"step {first.step:,}, {first.entry.label}", 400)
+        what = (
+            "" if first is None else "other dropout masks" if first.cause == "dropout" else first.entry.label
+        )
+        self.place = "" if first is None else cells.short(f"step {first.step:,}, {what}", 400)
         self.cause = "" if first is None else cells.short(first.message, 3_000)
         self.step = comparison.depth[0].step if comparison.depth else None
         self.depth = [_point(entry) for entry in _worst(comparison.depth)]

@@ -8,7 +8,7 @@ import torch
 
 from hyperhooks._torch import Unavailable
 from hyperhooks._torch.autograd import RUN_BACKWARD, in_backward
-from hyperhooks._torch.tracing import is_compiling, transparent
+from hyperhooks._torch.tracing import current_transform, is_compiling, transparent
 from hyperhooks.events import BackwardEnd, BackwardStart, Mode
 from hyperhooks.runtime.patching import observe, replace
 
@@ -26,6 +26,7 @@ def install(runtime: Runtime) -> None:
     steps, updates = runtime.steps, runtime.updates
 
     def before(outputs: Any, *args: Any, accumulate_grad: bool = False, **kwargs: Any) -> Mode | None:
+        runtime.unseen.note_backward()
         # Reentrant checkpointing starts a backward of its own inside the real one.
         if in_backward() or (runtime.calls.stack and not accumulate_grad):
             return None
@@ -78,8 +79,11 @@ def install(runtime: Runtime) -> None:
 
     @transparent
     def on_any_thread(*args: Any, **kwargs: Any) -> Any:
-        if not is_compiling() and kwargs.get("accumulate_grad", name == "backward"):
-            runtime.claim_thread()
+        if not is_compiling():
+            if kwargs.get("accumulate_grad", name == "backward"):
+                runtime.claim_thread()
+            elif current_transform() is not None:
+                runtime.unseen.note_transform()
         return observed(*args, **kwargs)
 
     replace(runtime, owner, name, on_any_thread)

@@ -8,6 +8,7 @@ import torch
 
 from hyperhooks._torch import Unavailable
 from hyperhooks._torch.tracing import skip_frames
+from hyperhooks.findings import Lapse
 from hyperhooks.runtime.patching import observe
 
 if TYPE_CHECKING:
@@ -25,6 +26,8 @@ def install(runtime: Runtime) -> None:
     def stand_down(*args: Any, **kwargs: Any) -> None:
         runtime.stand_down(reason)
         runtime.collector.tell_once(reason, f"{reason}. All checks are skipped.")
+        runtime.collector.add_lapse("runtime", Lapse("unseen", reason))
+        runtime.open_record()
         runtime.stop()
 
     def look_for_compiled_models() -> None:

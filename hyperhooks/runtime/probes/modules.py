@@ -16,7 +16,7 @@ from torch.nn import Module
 from hyperhooks._torch.autograd import next_node_number
 from hyperhooks._torch.modules import parameters_in
 from hyperhooks._torch.tracing import frame_callback, is_compiling, never_compiled, transparent
-from hyperhooks.runtime.patching import replace
+from hyperhooks.runtime.patching import observe, replace
 
 if TYPE_CHECKING:
     from hyperhooks.runtime.core import Runtime
@@ -65,3 +65,4 @@ def install(runtime: Runtime) -> None:
         return output
 
     replace(runtime, Module, "__call__", call)
+    observe(runtime, Module, "load_state_dict", lambda *_, **__: runtime.unseen.note_load())

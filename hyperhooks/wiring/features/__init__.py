@@ -45,5 +45,5 @@ def hooks_for(setup: Setup) -> list[Hook]:
         except Exception as error:
             reason = f"it could not start ({describe_failure(error)})"
             setup.collector.ledger.abandon(name, reason)
-            setup.collector.warn_once(name, f"the {name} checks are skipped: {reason}")
+            setup.collector.own_failure(name, f"the {name} checks are skipped: {reason}")
     return hooks

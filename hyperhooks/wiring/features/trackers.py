@@ -17,4 +17,5 @@ def hooks(setup: Setup) -> list[Hook]:
     hook = TrackerHook(collector, names)
     collector.listeners.append(hook)
     collector.series_listeners.append(hook.take_series)
+    collector.closing_listeners.append(hook.close)
     return [hook]

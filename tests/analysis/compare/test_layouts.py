@@ -7,7 +7,7 @@ from torch import nn
 
 import hyperhooks
 from hyperhooks.analysis.compare import compare
-from hyperhooks.report.comparison import describe
+from hyperhooks.analysis.compare.text import describe
 
 WIDTH, LENGTH, WORDS = 16, 6, 23
 

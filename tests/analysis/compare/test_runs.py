@@ -12,7 +12,7 @@ from torch import nn
 
 import hyperhooks
 from hyperhooks.analysis.compare import compare
-from hyperhooks.report.comparison import describe
+from hyperhooks.analysis.compare.text import describe
 
 
 @pytest.fixture(scope="module")

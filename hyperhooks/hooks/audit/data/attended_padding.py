@@ -115,7 +115,7 @@ class AttendedPadding(PassCheck):
             self._looked = True
             self._judge_attention(seen, context)
         else:
-            context.skip(
+            context.blind(
                 COMPILED if seen.compiled else "the model's attention was not seen on a padded batch"
             )
 

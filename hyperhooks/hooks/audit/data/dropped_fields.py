@@ -121,7 +121,7 @@ class DroppedFields(PassCheck):
             self._judge_missing(context)
             self._judge_swallowed(context)
         elif self._passes:
-            context.skip("the model itself was not called, only its parts or a compiled function")
+            context.blind("the model itself was not called, only its parts or a compiled function")
         self._roots, self._accepted = set(), {}
 
     def _judge_missing(self, context: Context) -> None:

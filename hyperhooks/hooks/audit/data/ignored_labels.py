@@ -75,7 +75,7 @@ class IgnoredLabels(PassCheck):
         if not self._settled and self._passes >= _STEPS:
             self._report(context)
         elif not self._settled and self._passes:
-            context.skip("no label counted, but there were too few batches to tell")
+            context.blind("no label counted, but there were too few batches to tell")
 
     def _zero_mask(self, seen: Pass) -> str | None:
         grids = {

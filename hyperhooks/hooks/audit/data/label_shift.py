@@ -58,7 +58,10 @@ class LabelShift(PassCheck):
             self._suspect_never(seen, [lineup for lineup in found if lineup.shifts][-1], context)
         else:
             hidden = seen.compiled and not seen.watched and not seen.targets and bool(self._tokens)
-            context.skip(COMPILED if hidden else "no loss was seen whose targets are the input's own tokens")
+            if hidden:
+                context.blind(COMPILED)
+            else:
+                context.skip("no loss was seen whose targets are the input's own tokens")
         if len(self._suspicions) > 1:
             self.conclude(context)
 
@@ -81,7 +84,7 @@ class LabelShift(PassCheck):
         if mixers and not any(mixer.causal for mixer in mixers):
             context.skip("the model sees ahead, so its targets need not be the next tokens")
         elif targets.assumed and not _has_own_causal_loss(lineup):
-            context.skip("the loss was not seen, and so neither was its shift")
+            context.blind("the loss was not seen, and so neither was its shift")
         elif field is None and (lineup.ids.shape[1] - lineup.values.shape[1] > 1 or _has_unseen_loss(seen)):
             message = "The only loss that was seen trains each position to predict two tokens ahead."
             context.report(self._finding(TWICE, message, seen, lineup, "", Severity.INFO))
@@ -98,7 +101,7 @@ class LabelShift(PassCheck):
     def _suspect_never(self, seen: Pass, lineup: Lineup, context: Context) -> None:
         mixers, inputs = _mixers(seen, lineup), token_inputs(seen)
         if not seen.watched:
-            context.skip(COMPILED if seen.compiled else "the model's attention was not seen")
+            context.blind(COMPILED if seen.compiled else "the model's attention was not seen")
         elif lineup.tokens.moved or lineup.tokens is not inputs[-1]:
             context.skip("the targets equal the input, but the model may shift them inside")
         elif _reads_left_to_right(mixers, has_encoder=len(inputs) > 1):

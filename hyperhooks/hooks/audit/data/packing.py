@@ -62,7 +62,7 @@ class Packing(PassCheck):
 
     def _judge_documents(self, seen: Pass, name: str, numbers: np.ndarray, context: Context) -> None:
         if not self.watch.look_inside(seen):
-            context.skip(
+            context.blind(
                 COMPILED if seen.compiled else "the model's attention was not seen on a packed batch"
             )
             return
@@ -76,7 +76,7 @@ class Packing(PassCheck):
         ]
         leaking = [m for m in mixers if _leaks(m, np.broadcast_to(numbers, (m.rows, m.length)))]
         if not mixers:
-            context.skip("attention runs in a kernel whose mask cannot be read")
+            context.blind("attention runs in a kernel whose mask cannot be read")
         elif not leaking:
             context.passed()
         else:

@@ -79,8 +79,10 @@ class TokenRange(Hook):
         self._call = event
         if self._looks > 0 and event.mode is Mode.TRAIN:
             self._calls += 1
-            compiled = event.call.root.compiled
-            context.skip(COMPILED if compiled else "no lookup in an embedding was seen")
+            if event.call.root.compiled:
+                context.blind(COMPILED)
+            else:
+                context.skip("no lookup in an embedding was seen")
 
     def on_root_return(self, event: RootReturn, context: Context) -> None:
         self._call = None

@@ -93,12 +93,12 @@ class UnreachedCheck(DeepCheck):
 
     def on_backward_end(self, event: BackwardEnd, context: Context) -> None:
         if reason := hidden_gradients(context.run):
-            context.skip(reason)
+            context.blind(reason)
             return context.sleep()
         self._acquit(event.norms.parameters)
         if self._suspects is None:
             self._suspects = self._find_suspects(context.run)
-            context.skip("the run was too short to tell why some parameters have no gradient")
+            context.blind("the run was too short to tell why some parameters have no gradient")
         if not self._suspects:
             self._pass(context)
         elif not self.rest_if_done(context):
@@ -156,7 +156,7 @@ class UnreachedCheck(DeepCheck):
         elif self._suspects:
             self._acquit([param for param in self._suspects if param.gradient is not None])
         elif self._suspects is None and not context.run.backwards:
-            context.skip("the loop computes its gradients without backward()")
+            context.blind("the loop computes its gradients without backward()")
 
     def on_after_update(self, event: AfterUpdate, context: Context) -> None:
         if not self._suspects:
@@ -189,7 +189,7 @@ class UnreachedCheck(DeepCheck):
         if evidence.blind_spot is None:
             context.passed()
         else:
-            context.skip(f"some parameters get no gradient, but {evidence.blind_spot}")
+            context.blind(f"some parameters get no gradient, but {evidence.blind_spot}")
         findings = no_gradient.judge(ripe, self._fed, self._copies, evidence)
         if evidence.blind_spot is None:
             findings += tower.judge(ripe, evidence)

@@ -128,7 +128,7 @@ class ZeroGradientCheck(DeepCheck):
                 self.rest(context)
         elif max(counts.values()) < _LOOK_AT_UPDATE:
             self._unproven = None
-            context.skip(
+            context.blind(
                 "some gradients were still zero, as they are at first behind a layer that starts at zero"
             )
         else:

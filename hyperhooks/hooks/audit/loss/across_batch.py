@@ -100,7 +100,7 @@ class AcrossBatch(PassCheck):
             self.watch.look_inside(seen)
         if not seen.watched:
             if not self._looked:
-                context.skip(COMPILED if seen.compiled else "the model's functions were not seen")
+                context.blind(COMPILED if seen.compiled else "the model's functions were not seen")
             return
         self._looked = True
         feed, given = self.watch.feed, _input_of(seen)
@@ -109,7 +109,7 @@ class AcrossBatch(PassCheck):
         if not seen.mixers:
             context.skip("no attention or recurrent layer was seen")
         elif given is None or samples is None:
-            context.skip("neither a loader nor the loss shows which axis counts the samples")
+            context.blind("neither a loader nor the loss shows which axis counts the samples")
         else:
             context.passed()
             faulty += [mixer for mixer in seen.mixers if _mixes(seen, feed, mixer, given, samples)]

@@ -163,7 +163,7 @@ class Broadcast(PassCheck):
                 self._report(seen, pairing, context)
                 return
         if seen.compiled and is_custom(graph.origin(seen.nodes[0], frozenset({"Div", "Mul"}))):
-            context.skip(COMPILED)
+            context.blind(COMPILED)
         else:
             context.passed()
 

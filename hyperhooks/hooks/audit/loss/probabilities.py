@@ -52,7 +52,7 @@ class Probabilities(PassCheck):
         if losses:
             context.passed()
         elif seen.compiled and any(map(is_custom, seen.nodes)):
-            context.skip(COMPILED)
+            context.blind(COMPILED)
         elif seen.calls:
             context.skip("no loss that takes logits was seen")
 

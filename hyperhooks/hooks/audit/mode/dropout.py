@@ -121,8 +121,8 @@ class DropoutCheck(Hook):
 
     def _look_closer(self, start: RootCall, context: Context) -> None:
         if not self._asked:
-            context.skip("an evaluation drew random numbers, and none followed that could be watched")
+            context.blind("an evaluation drew random numbers, and none followed that could be watched")
             self._calls_to_watch[start.mode] = _CALLS_TO_MEET_AGAIN
             return
         why = "is compiled" if start.call.root.compiled else "has attention whose fused path must stay on"
-        context.skip(f"an evaluation draws random numbers, but its model {why}, and so cannot be traced")
+        context.blind(f"an evaluation draws random numbers, but its model {why}, and so cannot be traced")

@@ -72,7 +72,7 @@ class FrozenStatisticsCheck(DeepCheck):
             self._look, self._since = False, run.steps
             self._suspects = [found for root in run.roots if (found := _Suspect.find(root)) is not None]
             if self._suspects:
-                context.skip("the run was too short to tell whether frozen statistics move")
+                context.blind("the run was too short to tell whether frozen statistics move")
             elif any(keeps_statistics(module) for root in run.roots for _, module in root.named_modules()):
                 context.passed()
             else:

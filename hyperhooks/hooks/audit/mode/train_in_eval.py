@@ -132,7 +132,7 @@ class TrainInEvalCheck(Hook):
             if not modes.in_eval:
                 context.passed()
             elif (root, modes.in_eval) not in self._judged:
-                context.skip("the run was too short to tell whether it trains in eval mode")
+                context.blind("the run was too short to tell whether it trains in eval mode")
                 self._counts[root] += 1
                 self._wants_functions |= self._counts[root] == 1 and "" in modes.in_eval
                 if self._counts[root] == _UPDATES_TO_PROVE:

@@ -82,7 +82,7 @@ class CoverageCheck(DeepCheck):
     def on_before_update(self, event: BeforeUpdate, context: Context) -> None:
         run = context.run
         if reason := hidden_gradients(run):
-            context.skip(reason)
+            context.blind(reason)
             return context.sleep()
         if fresh := [param for param in self._fed if param not in self._met]:
             self._met.update(fresh)
@@ -103,7 +103,7 @@ class CoverageCheck(DeepCheck):
 
     def on_run_end(self, event: RunEnd, context: Context) -> None:
         if self._suspects:
-            context.skip("the run was too short to tell whether parameters outside the optimizer change")
+            context.blind("the run was too short to tell whether parameters outside the optimizer change")
         self._conclude(context)
 
     def _conclude(self, context: Context) -> None:

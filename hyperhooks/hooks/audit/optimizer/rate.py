@@ -111,7 +111,9 @@ class RateCheck(Hook):
     def on_run_end(self, event: RunEnd, context: Context) -> None:
         for streak in self._open:
             if streak.finding is None:
-                context.skip("the rate was still zero when the run ended, as in the first steps of a warm-up")
+                context.blind(
+                    "the rate was still zero when the run ended, as in the first steps of a warm-up"
+                )
             # A group that is given no rate, or is wound down early, is a way to freeze it.
             never_started = (
                 streak.from_start
@@ -129,7 +131,7 @@ def _decide_healthy(optimizer: Optimizer, context: Context) -> None:
     if any(rate_of(group) for group in optimizer.param_groups):
         context.passed()
     else:
-        context.skip("the optimizer has no rate, or keeps it on the device")
+        context.blind("the optimizer has no rate, or keeps it on the device")
 
 
 def _gather_evidence(streak: _Streak, optimizer: Optimizer, run: RunState) -> None:

@@ -57,7 +57,7 @@ class RefrozenCheck(Hook):
             elif self._updates == _ADAPTERS_LOOKED_AT:
                 self._check_adapters(event, context)
         elif reason := hidden_gradients(context.run):
-            context.skip(reason)
+            context.blind(reason)
             context.sleep()
         else:
             self._empty_updates += 1

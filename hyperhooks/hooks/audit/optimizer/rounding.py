@@ -103,9 +103,9 @@ class RoundingCheck(Hook):
                 context.sleep()
             return
         if not self._is_warm(optimizer, watch) and watch.samples is None:
-            return context.skip("the learning rate was still warming up")
+            return context.blind("the learning rate was still warming up")
         if watch.samples is None:
-            context.skip(f"the run had fewer than {_UPDATES} updates at its full rate")
+            context.blind(f"the run had fewer than {_UPDATES} updates at its full rate")
             watch.samples = _Samples.take(_choose([p for p in event.parameters if _is_half(p)]))
             watch.done = watch.samples is None
         if (samples := watch.samples) is not None:
@@ -140,7 +140,7 @@ class RoundingCheck(Hook):
         rates = {id(t): rate_of(group) for group in optimizer.param_groups for t in group["params"]}
         fed &= torch.cat([torch.full((n,), bool(rates.get(id(p.tensor)))) for p, n in _sized(samples)])
         if not fed.any():
-            return context.skip("the sampled weights had no gradients")
+            return context.blind("the sampled weights had no gradients")
         still = fed & ~samples.moved.cpu()
         shares = zip(samples.parameters, still.split(samples.sizes), fed.split(samples.sizes), strict=True)
         counts = {param: (int(lost.sum()), int(count.sum())) for param, lost, count in shares}

@@ -62,7 +62,7 @@ class ScalerCheck(Hook):
 
     def on_run_end(self, event: RunEnd, context: Context) -> None:
         for streak in self._streaks.values():
-            context.skip("the run ended while the loss scale was still settling")
+            context.blind("the run ended while the loss scale was still settling")
             self._report(streak, Severity.ERROR if streak.scale < 1 else Severity.WARNING, context)
 
     def _describe(self, event: UpdateSkipped, streak: _Streak, context: Context) -> Finding:

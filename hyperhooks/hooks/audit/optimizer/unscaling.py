@@ -85,7 +85,7 @@ class UnscalingCheck(DeepCheck):
         if self._norms is None or not scale or not self._norms.finite:
             return
         if scale < _SMALLEST_SCALE or scale == event.micro:
-            return context.skip("the loss scale is too small to tell from other factors")
+            return context.blind("the loss scale is too small to tell from other factors")
         # A fused optimizer has yet to divide by the scale.
         still_to_come = scale if getattr(event.optimizer, "grad_scale", None) is not None else 1
         factor = scale / still_to_come * (self._hand_scale or 1)

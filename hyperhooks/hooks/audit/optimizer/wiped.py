@@ -126,7 +126,7 @@ class WipedCheck(DeepCheck):
         # FSDP's first version takes `.grad` away for the length of every forward.
         flattened = any("FullyShardedDataParallel" in root.wrappers for root in run.roots)
         if reason := hidden_gradients(run) or (flattened and "FSDP moves the gradients between passes"):
-            context.skip(reason)
+            context.blind(reason)
             return self.rest(context)
         for optimizer in list(run.optimizers):
             trail = self._trails.setdefault(optimizer, _Trail())

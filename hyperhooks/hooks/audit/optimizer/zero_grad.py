@@ -52,7 +52,7 @@ class ZeroGradCheck(DeepCheck):
 
     def begin(self, event: Wake, context: Context) -> None:
         if reason := hidden_gradients(context.run):
-            context.skip(reason)
+            context.blind(reason)
 
     def _uncleared(self) -> list[tuple[_Leftovers, np.ndarray]]:
         found = ((left, held_by(optimizer)) for optimizer, left in self._left.items() if left.norms.any())

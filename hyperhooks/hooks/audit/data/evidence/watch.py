@@ -30,6 +30,7 @@ from hyperhooks.hooks.audit.data.evidence.record import Given, Pass
 from hyperhooks.hooks.audit.data.evidence.targets import read_targets
 from hyperhooks.hooks.audit.data.evidence.tokens import SpecialIds, declared_ids
 from hyperhooks.hooks.audit.data.evidence.values import holds_probabilities, is_dense
+from hyperhooks.hooks.audit.deep_check import PASSED_OVER
 from hyperhooks.tensors.nested import flatten
 
 FIRST_PASSES, PASSES_AFTER_WAKING = 8, 2
@@ -79,6 +80,8 @@ class Watch(Hook):
             self._close_looks = max(self._close_looks, 1)
             self._events = 0
         elif self.passes_left <= 0:
+            if "model" in event.reasons:
+                context.withdraw(PASSED_OVER)
             context.sleep()
 
     def on_examples(self, event: Examples, context: Context) -> None:

@@ -6,7 +6,6 @@ import json
 import re
 from typing import TYPE_CHECKING, Any
 
-from hyperhooks.analysis.compare.causes import share
 from hyperhooks.findings import printable
 
 if TYPE_CHECKING:
@@ -17,11 +16,16 @@ _BLIND = 0.5
 """From this limit on, hardly any fault would show."""
 
 
+def share(value: float) -> str:
+    return f"{value:.1%}" if value >= 0.01 else f"{value:.2%}" if value >= 0.001 else f"{value:.1e}"
+
+
 def describe(comparison: Comparison) -> str:
     blocks = [
         [f"A: {comparison.a}", f"B: {comparison.b}"],
         _section("The set-up differs:", _setup_lines(comparison.setup)),
         _verdict(comparison),
+        _section("Besides:", comparison.incomplete if comparison.verdict != "incomplete" else []),
         _section("No partner:", _lone("A", comparison.only_a) + _lone("B", comparison.only_b)),
         _section("Notes:", comparison.notes),
     ]
@@ -67,6 +71,16 @@ def _lone(side: str, labels: list[str]) -> list[str]:
 
 
 def _verdict(comparison: Comparison) -> list[str]:
+    if comparison.verdict == "incomplete":
+        if (found := comparison.first_divergence) is not None:
+            rest = f"What is left differs at step {found.step}, {found.entry.label}, perhaps for that reason."
+        else:
+            rest = (
+                f"No difference shows in what they have in common: {len(comparison.steps):,} of their steps."
+            )
+        return _section(
+            "Incomplete: these records cannot show that the runs agree.", [*comparison.incomplete, rest]
+        )
     if comparison.verdict == "nothing-in-common":
         advice = (
             "If their names differ, give a mapping file." if comparison.only_a and comparison.only_b else ""
@@ -108,6 +122,8 @@ def _divergence(comparison: Comparison, divergence: Divergence) -> list[str]:
     place += [
         f"{word} {number}" for word, number in (("micro-batch", entry.micro), ("call", entry.call)) if number
     ]
+    if divergence.cause == "dropout":
+        return _section(f"Different dropout masks: {', '.join(place)}", [divergence.message])
     title = "Different batches" if divergence.cause == "data" else f"First divergence [{divergence.cause}]"
     lines = [divergence.message, *_sides(divergence)]
     if entry.max_abs_error is not None:

@@ -1,0 +1,61 @@
+"""What `compare` must know beside an activation's statistics: its padding, and the random state."""
+
+from __future__ import annotations
+
+import zlib
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyperhooks.collector.rows import Key
+from hyperhooks.events import RootCall
+from hyperhooks.records import Padding, Unpadded
+from hyperhooks.tensors.padding import Tokens, measure_tokens, tokens_of
+
+_DEVICES_WITH_HOST_STATE = ("cuda", "xpu", "mps")
+_STATE_BYTES = 64
+"""Enough for the seed, the position and, on the CPU, the start of the current block."""
+
+
+class Batches:
+    """Those of one step."""
+
+    def __init__(self) -> None:
+        self._call: object = None
+        self._device = torch.device("cpu")
+        self._current: list[Tokens] = []
+        self._of_micro: defaultdict[int, list[Tokens]] = defaultdict(list)
+        self._of_output: dict[Key, list[Tokens]] = {}
+        self._random = (-1, 0)
+
+    def begin(self, event: RootCall) -> None:
+        if event.call is not self._call:
+            self._call, self._current = event.call, tokens_of(event.fields)
+            self._of_micro[event.micro] += self._current
+            weights = (param.tensor for param in event.call.root.parameters)
+            self._device = next((weight.device for weight in weights if weight is not None), self._device)
+
+    def describe(self, tensor: Tensor, key: Key, event_order: int) -> tuple[int, Unpadded | None, int]:
+        """The last three fields of its row."""
+        root, name, kind, micro, call, slot = key
+        if kind == "grad_output":
+            batches = self._of_output.get((root, name, "output", micro, call, slot), self._of_micro[micro])
+            random = 0
+        else:
+            batches = self._current
+            if batches:
+                self._of_output[key] = batches
+            if self._random[0] != event_order:
+                self._random = event_order, self._fingerprint()
+            random = self._random[1]
+        if not batches:
+            return Padding.UNRELATED, None, random
+        return *measure_tokens(tensor, batches, are_labels=slot == "labels"), random
+
+    def _fingerprint(self) -> int:
+        device = self._device
+        module: Any = getattr(torch, device.type) if device.type in _DEVICES_WITH_HOST_STATE else None
+        state = torch.get_rng_state() if module is None else module.get_rng_state(device)
+        return zlib.crc32(state.numpy()[:_STATE_BYTES].data) + 1

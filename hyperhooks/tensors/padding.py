@@ -1,0 +1,153 @@
+"""Finds a batch's padding from its masks, and measures a tensor's real tokens alone.
+
+Each token counts as a sample, under a sign that depends on its place in its own text. So the result is the
+same with left or right padding of any length, packed or not, and in whatever parts the batch comes.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hyperhooks.records import Padding, Unpadded
+from hyperhooks.tensors.measure import measure
+from hyperhooks.tensors.nested import is_tensor
+from hyperhooks.tensors.packed import EMPTY, merge
+from hyperhooks.tensors.unwrap import PLAIN_TYPES, readable, unobserved
+
+_PIECE_ELEMENTS = 2**22
+"""Tokens are gathered piece by piece, since a copy of the logits may not fit."""
+_NO_PADDING_MASK = re.compile("loss|label|target|completion|response|assistant|special|image|pixel")
+_IGNORED_LABEL = -100
+
+
+class Tokens:
+    """The real tokens of a batch."""
+
+    def __init__(self, real: np.ndarray, positions: np.ndarray) -> None:
+        self.real, self.positions = real, positions
+        self.shape: tuple[int, ...] = real.shape
+        self.is_padded = not real.all()
+        self._indices: dict[tuple[torch.device, bool], list[Tensor]] = {}
+
+    def halves(self, device: torch.device, without_first: bool) -> list[Tensor]:
+        """The flat indices of the tokens that have a plus sign, and of the others."""
+        if (device, without_first) not in self._indices:
+            chosen = self.real & (self.positions > 0) if without_first else self.real
+            plus = ((self.positions + 1) ** 2 * 2654435761 >> 20) % 2 == 0
+            found = (np.flatnonzero(chosen & side) for side in (plus, ~plus))
+            self._indices[device, without_first] = [torch.from_numpy(half).to(device) for half in found]
+        return self._indices[device, without_first]
+
+    def by_token(self, tensor: Tensor) -> Tensor | None:
+        """A view whose first two axes are the batch's, if the tensor has an entry for each token."""
+        (rows, length), shape = self.shape, tensor.shape
+        if len(shape) > 3 and shape[-2:] == (length, length):
+            return None
+        if shape[:2] == (rows, length):
+            return tensor
+        if shape[:2] == (length, rows) and len(shape) > 2:
+            return tensor.transpose(0, 1)
+        if len(shape) == 4 and (shape[0], shape[2]) == (rows, length):
+            return tensor.transpose(1, 2)
+        return tensor.unflatten(0, self.shape) if shape[:1] == (rows * length,) else None
+
+    def relation(self, shape: Sequence[int]) -> Padding:
+        """Of a tensor that has no entry for each token. A shift of the labels moves the length by one."""
+        rows, length = self.shape
+        if not any(abs(size - length) <= 1 or size == rows * (length - 1) for size in shape):
+            return Padding.UNRELATED
+        return Padding.MIXED if self.is_padded and shape[0] % rows == 0 else Padding.LENGTH
+
+
+def _grid(value: Any) -> np.ndarray | None:
+    """This waits for the device."""
+    if not (is_tensor(value) and type(value) in PLAIN_TYPES and value.layout is torch.strided):
+        return None
+    values = None if value.is_nested or value.dim() != 2 or not value.numel() else readable(value)
+    return None if values is None else values.to("cpu", torch.float64).numpy()
+
+
+def _real_by_mask(name: str, mask: np.ndarray) -> np.ndarray | None:
+    if name.endswith("attention_mask"):
+        real = mask > 0 if mask.min() >= 0 else mask == 0
+    elif name.endswith("key_padding_mask"):
+        real = mask == 0
+    else:  # nothing says which value is the real one, but the longest row has only that
+        full = {bool(row[0]) for row in mask != 0 if row.all() or not row.any()}
+        if len(full) != 1 or _NO_PADDING_MASK.search(name):
+            return None
+        real = (mask != 0) == full.pop()
+    gaps = np.diff(real.astype(np.int8), axis=1, prepend=0) > 0
+    return real if name.endswith("attention_mask") or gaps.sum(1).max() <= 1 else None
+
+
+def _with_positions(real: np.ndarray, position_ids: np.ndarray | None) -> Tokens:
+    counted = real.cumsum(1) - 1
+    if position_ids is not None and position_ids.shape == real.shape:  # in a packed row they start again
+        starts = np.maximum.accumulate(np.where(real & (position_ids == 0), counted, 0), axis=1)
+        counted = counted - starts
+    return Tokens(real, counted)
+
+
+def tokens_of(fields: Mapping[str, Any]) -> list[Tokens]:
+    """One for each sequence of a model's call: an encoder and a decoder have two."""
+    with unobserved():
+        masks = {name: _grid(value) for name, value in fields.items() if "mask" in name}
+        position_ids = _grid(fields.get("position_ids"))
+        reals = [_real_by_mask(name, mask) for name, mask in masks.items() if mask is not None]
+        found = [real for real in reals if real is not None]
+        if not found and position_ids is not None:
+            found = [np.ones(position_ids.shape, bool)]
+        labels: Any = fields.get("labels")
+        is_target_text = is_tensor(labels) and not labels.is_nested and not labels.is_floating_point()
+        if found and is_target_text and all(real.shape != labels.shape for real in found):
+            found += [grid != _IGNORED_LABEL for grid in [_grid(labels)] if grid is not None]
+    return [_with_positions(real, position_ids) for real in found]
+
+
+def measure_tokens(
+    tensor: Tensor, batches: Sequence[Tokens], are_labels: bool
+) -> tuple[int, Unpadded | None]:
+    """A text's first label is no target, and collators differ in what they put there."""
+    with unobserved():
+        is_plain = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and not tensor.is_nested
+        if not is_plain:
+            return (Padding.UNRELATED if tensor.is_nested else _relation(tensor, batches)), None
+        fitting = [(tokens, view) for tokens in batches if (view := tokens.by_token(tensor)) is not None]
+        if not fitting:
+            return _relation(tensor, batches), None
+        tokens, view = fitting[0]
+        is_ambiguous = any(not np.array_equal(other.real, tokens.real) for other, _ in fitting[1:])
+        is_fp8 = tensor.is_floating_point() and tensor.element_size() == 1
+        if is_ambiguous or is_fp8 or not tensor.numel() or (values := readable(view)) is None:
+            return Padding.MIXED if any(other.is_padded for other, _ in fitting) else Padding.LENGTH, None
+        halves = tokens.halves(values.device, are_labels)
+        count, width = sum(map(len, halves)), values[0, 0].numel()
+        unpadded = Unpadded(count, count * width, *(_measure_at(values, half, width) for half in halves))
+        return Padding.MASKED if tokens.is_padded else Padding.NONE, unpadded
+
+
+def _relation(tensor: Tensor, batches: Sequence[Tokens]) -> Padding:
+    return max(tokens.relation(tensor.shape) for tokens in batches)
+
+
+def _measure_at(values: Tensor, indices: Tensor, width: int) -> Any:
+    length, step = values.shape[1], max(1, _PIECE_ELEMENTS // width)
+    flat = values.view(-1, width) if values.is_contiguous() else None
+    parts: list[Any] = []
+    for start in range(0, len(indices), step):
+        piece = indices if len(indices) <= step else indices[start : start + step]
+        if flat is None:
+            gathered = values[piece // length, piece % length].reshape(-1, width)
+        else:
+            gathered = flat.index_select(0, piece)
+        parts.append(measure(gathered, per_sample=True)[1])
+    if not parts:
+        return EMPTY
+    return merge(parts) if type(parts[0]) is bytes else torch.cat(parts)
