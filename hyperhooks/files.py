@@ -273,11 +273,12 @@ def _respelt(value: Any, annotation: Any, source: object) -> Any:
     kinds = _alternatives(annotation)
     if isinstance(value, str) and str not in kinds:
         if not any(get_origin(kind) in (list, tuple) for kind in kinds):
-            if {int, float, Fraction} & {kind for kind in kinds if isinstance(kind, type)}:
+            if _holds_numbers(annotation):
                 value = _number(value, int in kinds and float not in kinds, source)
             return _spelling(value, [name for kind in kinds for name in _choices(kind)])
         try:
-            value = typed.items_of(value)
+            are_sizes = any(_holds_numbers(item) for kind in kinds for item in get_args(kind))
+            value = typed.items_of(value, are_sizes)
         except ValueError as error:
             raise InputError(f"{source}: {error}") from None
     for kind in kinds:
@@ -289,6 +290,10 @@ def _respelt(value: Any, annotation: Any, source: object) -> Any:
         if isinstance(value, list) and (len(arguments) == 1 or ... in arguments):
             return [_respelt(item, arguments[0], source) for item in value]
     return value
+
+
+def _holds_numbers(annotation: Any) -> bool:
+    return any(kind in (int, float, Fraction) for kind in _alternatives(annotation))
 
 
 def _number(text: str, is_count: bool, source: object) -> str:

@@ -45,10 +45,13 @@ def _has_grouped_items(text: str) -> bool:
     return bool(items[1:] and grouped) and all(map(_GROUPED.fullmatch, grouped))
 
 
-def items_of(text: str) -> list[str]:
-    """`a, b` and `10,100` are two items each, and `1,000` is one. A glob's `[a,b]` stays whole."""
+def items_of(text: str, are_sizes: bool = False) -> list[str]:
+    """`a, b` is two items, and `1,000` is one. A glob's `[a,b]` stays whole.
+
+    `10,100` is two steps or ranks, since lists of those are written so. As sizes it could be either.
+    """
     joined = _TIGHT_NUMBERS.sub(_join_thousands, text)
-    if _has_grouped_items(joined):
+    if _has_grouped_items(joined) or (are_sizes and _GROUPED.fullmatch(joined.strip())):
         raise _ambiguous(text.strip())
     return [item.strip() for item in _OUTSIDE_BRACKETS.split(joined) if item.strip()]
 

@@ -58,6 +58,11 @@ class Dispatcher:
                 if getattr(context.hook, handler, None) and handler not in context.hook.optional:
                     self._drop(context, error)
 
+    def withdraw_awake(self, reason: str) -> None:
+        for context in self._contexts:
+            if not context.asleep:
+                context.withdraw(reason)
+
     def finish(self, event: RunEnd, hooks: list[Hook] | None = None) -> None:
         """Give these hooks, or all, their last event."""
         leaving = [c for c in self._contexts if hooks is None or any(c.hook is hook for hook in hooks)]

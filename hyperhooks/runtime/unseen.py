@@ -6,14 +6,17 @@ It knows three signs. Each needs most of the sampled weights to move, since that
 from __future__ import annotations
 
 import time
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
-from weakref import WeakKeyDictionary
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from hyperhooks.events import Param, Root
+from hyperhooks.objects import attributes, first_items
 from hyperhooks.runtime.hand_updates import Sample, spread_over, writes_to
+from hyperhooks.tensors.nested import is_tensor
 
 if TYPE_CHECKING:
     from hyperhooks.runtime.core import Runtime
@@ -44,15 +47,24 @@ def _most(signs: Sequence[bool]) -> bool:
     return 2 * sum(signs) > len(signs)
 
 
+def _step_count(optimizer: Optimizer) -> Tensor | None:
+    """As Adam keeps one for each parameter."""
+    state = next((state for _, state in first_items(attributes(optimizer).get("state"), 1)), None)
+    count = state.get("step") if type(state) is dict else None
+    return count if is_tensor(count) else None
+
+
 class _LastUpdate:
     """What an update left behind."""
 
-    def __init__(self, parameters: Sequence[Param], sampled: bool) -> None:
+    def __init__(self, optimizer: Optimizer, parameters: Sequence[Param], sampled: bool) -> None:
         self.time = time.monotonic()
         self._parameters = spread_over(parameters)
         self._writes = [writes_to(param.tensor) for param in self._parameters]
         self._weights = _Weights(self._parameters) if sampled else None
         self._gradients = [Sample(param.gradient) for param in self._parameters] if sampled else []
+        count = _step_count(optimizer) if sampled else None
+        self._count = None if count is None else (weakref.ref(count), Sample(count))
 
     @property
     def on_host(self) -> bool:
@@ -66,11 +78,13 @@ class _LastUpdate:
         return counts[(len(counts) - 1) // 2] if counts else 0
 
     def was_followed_by_steps(self) -> bool:
-        """Loading, averaging or clamping moves weights too, but makes no new gradients."""
+        """Loading, averaging or clamping moves weights too, but makes no gradient and counts no step."""
         if self._weights is None:
             return False
         pairs = zip(self._parameters, self._gradients, strict=True)
-        return _most([old.was_refilled(param.gradient) for param, old in pairs]) and self._weights.moved()
+        has_counted = self._count is not None and self._count[1].was_refilled(self._count[0]())
+        has_gradients = _most([old.was_refilled(param.gradient) for param, old in pairs])
+        return (has_counted or has_gradients) and self._weights.moved()
 
 
 class UnseenSteps:
@@ -79,7 +93,7 @@ class UnseenSteps:
         self._told = False
         self._backwards = 0
         """Counts `autograd.grad` and `torch.func` too."""
-        self._fed_at: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
+        self._fed_at: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._last_update: _LastUpdate | None = None
         self._usual_writes = self._usual_calls = self._calls = self._signs = 0
         self._weights: _Weights | None = None
@@ -110,8 +124,8 @@ class UnseenSteps:
             self._look("the optimizer updates the weights, but no backward pass is seen", watched)
         return is_fed
 
-    def after_update(self, parameters: Sequence[Param]) -> None:
-        self._last_update = _LastUpdate(parameters, sampled=self._run.steps <= _SAMPLED_STEPS)
+    def after_update(self, optimizer: Optimizer, parameters: Sequence[Param]) -> None:
+        self._last_update = _LastUpdate(optimizer, parameters, sampled=self._run.steps <= _SAMPLED_STEPS)
 
     def note_call(self, root: Root) -> None:
         """A look is a sync, so it comes only far past the usual calls of a step, and ever more rarely."""
@@ -160,4 +174,5 @@ class UnseenSteps:
 
     def _tell(self, sign: str) -> None:
         self._told = True
-        self._runtime.collector.unseen_steps(f"from step {self._run.step} on, {sign}", _RUN_EAGERLY)
+        self._runtime.dispatcher.withdraw_awake("it looks at every step, and some went by unseen")
+        self._runtime.collector.unseen_steps(f"{sign} (noticed at step {self._run.step})", _RUN_EAGERLY)

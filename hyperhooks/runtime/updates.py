@@ -285,7 +285,7 @@ class Updates:
             AfterUpdate(*self._runtime.steps.stamp(), optimizer, self.parameters_of(optimizer))
         )
         if self._norms is not None and not in_backward():
-            self._runtime.unseen.after_update(self._norms.parameters)
+            self._runtime.unseen.after_update(optimizer, self._norms.parameters)
         self._settle()
 
     def skip_update(self, optimizer: Optimizer) -> None:
