@@ -75,12 +75,14 @@ $(TORCH_VENV)/tests-installed: $(PACKAGING)
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q $(COMPILE) $(TORCH)
 	$(@D)/bin/pip install -q $(COMPILE) $(firstword $(TORCH)) -e ".[test]"
+	$(@D)/bin/python -c "import torchao" 2>/dev/null || $(@D)/bin/pip uninstall -qy torchao  # it wants a recent torch
 	touch $@
 
 $(VENV)-lowest/installed: $(PACKAGING)
 	$(PYTHON) -m venv $(@D)
-	sed -nE 's/.*"([A-Za-z-]+)>=([0-9.]+).*/\1==\2/p' pyproject.toml > $(@D)/lowest.txt
-	$(@D)/bin/pip install -q $(COMPILE) -c $(@D)/lowest.txt -e ".[test]"
+	sed -nE 's/.*"([A-Za-z0-9-]+)>=([0-9.]+).*/\1==\2/p' pyproject.toml > $(@D)/lowest.txt
+	$(@D)/bin/pip install -q $(COMPILE) -c $(@D)/lowest.txt pytest pytest-xdist hypothesis pillow peft \
+		-e ".[lightning,transformers,report,tensorboard,wandb,mlflow]"
 	touch $@
 
 # MindSpore takes 3 GB and an older NumPy, so it has an environment of its own, without torch.

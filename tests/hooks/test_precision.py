@@ -27,6 +27,7 @@ def stack(outlier, fp8):
     for name, layer in {**layers, "norm": nn.LayerNorm(32), "head": nn.Linear(32, 16)}.items():
         model.add_module(name, layer)
     if fp8:
+        pytest.importorskip("torchao")
         from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
         convert_to_float8_training(model, config=Float8LinearConfig(emulate=True))
