@@ -55,6 +55,8 @@ def running_function() -> FrameType | None:
     while (caller := frame.f_back) is not None:
         if caller.f_code.co_name == "apply" and caller.f_globals is vars(torch.autograd.function):
             return frame if frame.f_code.co_name != "backward" else None
+        if frame.f_code.co_name == "forward" and frame.f_code.co_varnames[:1] == ("ctx",):
+            return frame  # in torch 2.16 `apply` is native, and has no frame
         frame = caller
     return None
 

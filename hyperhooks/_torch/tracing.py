@@ -75,13 +75,14 @@ def _read_fx_flag() -> bool:
 
 
 _is_fx_tracing = query(f"{_FX}.is_fx_symbolic_tracing", _read_fx_flag)
+_is_jit_tracing = query("torch.jit.is_tracing", lambda: False)  # TorchScript is on its way out of torch
 is_transform_tensor = function("torch._C._functorch.is_functorch_wrapped_tensor", lambda tensor: False)
 
 
 def is_being_traced() -> bool:
     """Whether torch is recording or transforming the code, so that its tensors must not be touched."""
     return bool(
-        torch.jit.is_tracing()
+        _is_jit_tracing()
         or current_transform() is not None
         or _is_fx_tracing()
         or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())

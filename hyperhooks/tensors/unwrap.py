@@ -116,6 +116,12 @@ def readable(tensor: Tensor) -> Tensor | None:
     needs_memory = tensor.numel() > 0 and tensor.device.type not in ("xla", "lazy")
     if needs_memory and not has_memory(tensor, reach(tensor.shape, tensor.stride()), tensor.element_size()):
         return None
+    if (
+        tensor.is_floating_point()
+        and tensor.dtype not in TORCH_FORMATS
+        and dtype_name(tensor.dtype) != PACKED_FLOAT4
+    ):
+        return tensor.float()  # a format that is newer than our kernels
     return tensor.resolve_conj().resolve_neg()
 
 

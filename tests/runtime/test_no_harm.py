@@ -324,11 +324,15 @@ def test_torchscript_tracing_export_and_functorch_still_work():
         warnings.simplefilter("ignore")
         trained(model)
         expected = model(x)
-        graphs = [torch.jit.script(model), torch.jit.trace(model, x), torch.fx.symbolic_trace(model)]
+        has_torchscript = hasattr(torch.jit, "script")
+        graphs = [torch.jit.script(model), torch.jit.trace(model, x)] if has_torchscript else []
+        graphs.append(torch.fx.symbolic_trace(model))
         for graph in [*graphs, torch.export.export(model, (x,)).module(), torch.vmap(model)]:
             assert torch.allclose(graph(x), expected, atol=1e-6)
         weights = dict(model.named_parameters())
         torch.func.grad(lambda weights: torch.func.functional_call(model, weights, x).sum())(weights)
+        if not has_torchscript:
+            return
         trained(torch.jit.script(mlp()))
         assert torch.equal(
             torch.jit.script(_calls_backward)(torch.ones(2, requires_grad=True)), torch.ones(2)

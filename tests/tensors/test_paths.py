@@ -7,7 +7,10 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-FLOAT8 = [getattr(torch, name) for name in dir(torch) if name.startswith("float8_")]
+from hyperhooks import tensor_stats
+from hyperhooks.tensors.unwrap import TORCH_FORMATS
+
+FLOAT8 = [dtype for dtype, form in TORCH_FORMATS.items() if form.name.startswith("float8_")]
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 NARROW = [*FLOATS, *FLOAT8, torch.uint8, torch.int8, torch.int16, torch.uint16]
 WIDE = [torch.int32, torch.uint32, torch.int64, torch.uint64, torch.float64]
@@ -87,3 +90,9 @@ def test_per_sample_the_sketch_ignores_the_order_of_samples_and_the_checksum_doe
     assert first.sketch == pytest.approx(second.sketch, abs=1e-3)
     assert first.checksum == stats_of(batch).checksum != second.checksum
     assert stats_of(batch).sketch != pytest.approx(stats_of(batch.flip(0)).sketch, abs=1)
+
+
+@pytest.mark.parametrize("name", [name for name in dir(torch) if name.startswith("float8_")])
+def test_each_float8_of_this_torch_is_read_as_its_values(name):
+    stats = tensor_stats(torch.tensor([0.5, 2.0, torch.nan]).to(getattr(torch, name)))
+    assert (stats.dtype, stats.min, stats.max, stats.nan) == (name, 0.5, 2.0, 1)

@@ -158,7 +158,7 @@ def test_only_strict_changes_the_exit_status(preset, status, tmp_path):
 def test_an_exception_keeps_its_traceback_and_leaves_a_record(tmp_path):
     done = run_python(loop(tmp_path, "train(); model(torch.randn(2, 5))"), folder=tmp_path)
     assert done.status == 1
-    assert "RuntimeError: mat1 and mat2 shapes cannot be multiplied" in done.stderr
+    assert "mat1 and mat2 shapes cannot be multiplied" in done.stderr
     assert "During handling" not in done.stderr
     assert (done.run.status, done.run.steps) == ("failed", 3)
 

@@ -172,8 +172,8 @@ def install(runtime: Runtime) -> Files:
     with runtime.needed_for(StateRead):
         for reader in READERS:
             observe(runtime, *reader.place(), None, lambda _, value: files.read(value))
-    scripted = torch.jit.RecursiveScriptModule
-    observe(runtime, scripted, "save", lambda module, *_, **__: files.saved(module, "other"))
+    if scripted := getattr(torch.jit, "RecursiveScriptModule", None):
+        observe(runtime, scripted, "save", lambda module, *_, **__: files.saved(module, "other"))
     when_imported(runtime, {"safetensors.torch": patch_safetensors}, StateSaved, StateRead)
     savers = {f"{DISTRIBUTED}.state_dict_saver": patch_saver, "numpy.lib.format": patch_numpy}
     when_imported(runtime, savers, StateSaved)

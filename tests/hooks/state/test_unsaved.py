@@ -132,7 +132,10 @@ def several_files_and_formats(folder):
     torch.save(only(model, "backbone.0"), folder / "a.pt", _use_new_zipfile_serialization=False)
     (folder / "b.pkl").write_bytes(pickle.dumps(model.backbone[2]))
     np.savez(folder / "c", **{k: v.numpy() for k, v in only(model, "backbone.3").items()})
-    torch.jit.script(model.head).save(folder / "d.pt")
+    if hasattr(torch.jit, "script"):
+        torch.jit.script(model.head).save(folder / "d.pt")
+    else:
+        torch.save(model.head, folder / "d.pt")
 
 
 @healthy

@@ -135,7 +135,7 @@ class Trace:
     def on_module_call(self, event: ModuleCall) -> None:
         if not event.grad_enabled and self._grad_off is None:
             self._grad_off = id(event.module), _without_grad()
-        if isinstance(event.module, torch.jit.ScriptModule) or not child_table(event.module):
+        if isinstance(event.module, getattr(torch.jit, "ScriptModule", ())) or not child_table(event.module):
             # Its operators may be out of sight, as those of an extension are.
             arguments = (tensor for _, tensor in flatten((event.args, event.kwargs)))
             self.escaped.inputs |= self.origin_of(arguments).inputs if self.input_names else 0
