@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import cache
 from types import FrameType
 from typing import Any
@@ -32,7 +33,8 @@ _metadata = attribute("torch.autograd.graph.Node._input_metadata")
 _SAVED = declare("torch.autograd.graph.Node._saved_").rpartition(".")[2]
 _RAW_SAVED = declare("torch.autograd.graph.Node._raw_saved_").rpartition(".")[2]
 _PRODUCT_OPERAND = Name(f"torch._C._functions.MulBackward0.{_RAW_SAVED}self")
-_unpack_hook = attribute("torch._C._autograd.SavedTensor.unpack_hook")
+_UNPACK_HOOK = Name("torch._C._autograd.SavedTensor.unpack_hook")
+SHOWS_UNPACK_HOOKS = _UNPACK_HOOK.exists()
 _packed_data = function("torch._C._autograd.SavedTensor.data")
 READS_WITHOUT_UNPACKING = is_available(_packed_data)
 """An older torch can only unpack a saved tensor, and under checkpointing that would run the recompute."""
@@ -106,11 +108,32 @@ def saved_setting(node: Node, name: str) -> Any:
     return _field(node, _SAVED + name)
 
 
+@dataclass
+class HookedNodes:
+    """Which nodes may have been made under saved-tensor hooks. torch 2.8 does not tell, so a probe does."""
+
+    followed: bool = False
+    depth: int = 0
+    end: int = 0
+    """The number of the first node after the latest block of hooks."""
+
+
+HOOKED_NODES = HookedNodes()
+
+
+def _may_have_hook(node: Node, raw: Any) -> bool:
+    if SHOWS_UNPACK_HOOKS:
+        return raw.unpack_hook is not None
+    if not HOOKED_NODES.followed:
+        raise Unavailable(_UNPACK_HOOK.path)
+    return HOOKED_NODES.depth > 0 or node_number(node) < HOOKED_NODES.end
+
+
 def saved_tensor(node: Node, name: str) -> Tensor | None:
     """None if it is freed, or if reading it would run a hook, as for a recompute or a reload."""
     try:
         raw = _field(node, _RAW_SAVED + name)
-        if isinstance(raw, tuple) or _unpack_hook(raw) is not None:
+        if isinstance(raw, tuple) or _may_have_hook(node, raw):
             return None
         tensor: Tensor | None = _field(node, _SAVED + name)
     except RuntimeError:

@@ -49,6 +49,12 @@ class Name:
     def get(self) -> Any:
         return getattr(*self.place())
 
+    def exists(self) -> bool:
+        try:
+            return bool(self.place())
+        except Unavailable:
+            return False
+
 
 class _Missing:
     def __init__(self, path: str) -> None:

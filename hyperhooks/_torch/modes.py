@@ -71,6 +71,10 @@ else:
     TorchDispatchMode = _dispatch_mode if is_available(_dispatch_mode) else object
 
 
+COMPILES_UNDER_MODES = hasattr(TorchDispatchMode, "ignore_compile_internals")
+"""Under a dispatch mode, torch 2.8 compiles anew on every call."""
+
+
 class PassiveMode(TorchDispatchMode):
     """A dispatch mode under which compiled code is still compiled, and runs as it would have."""
 

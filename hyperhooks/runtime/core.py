@@ -26,6 +26,7 @@ from hyperhooks.runtime.probes import (
     loaders,
     modules,
     optimizers,
+    saved_tensors,
     scaler,
 )
 from hyperhooks.runtime.replay import Rerunner
@@ -33,7 +34,7 @@ from hyperhooks.runtime.steps import Steps
 from hyperhooks.runtime.unseen import UnseenSteps
 from hyperhooks.runtime.updates import Updates
 
-_PROBES = (modules, backward, optimizers, scaler, clipping, loaders, functions, compiling)
+_PROBES = (modules, backward, optimizers, scaler, clipping, loaders, functions, saved_tensors, compiling)
 
 
 class Runtime:

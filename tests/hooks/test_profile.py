@@ -6,6 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import hyperhooks
+from hyperhooks._torch.autograd import READS_WITHOUT_UNPACKING
 from hyperhooks.files import InputError
 from hyperhooks.hooks.profile.blocks import outline
 from hyperhooks.plan.pipeline import plan_pipeline
@@ -14,6 +15,10 @@ MB = 2**20
 ROWS, WIDTH = 32, 16
 HIDDEN = ROWS * WIDTH * 4 / MB
 NOW = [0.0]
+
+reads_saved_tensors = pytest.mark.skipif(
+    not READS_WITHOUT_UNPACKING, reason="this torch needs two passes, with no checkpointing"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -119,6 +124,7 @@ def test_training_is_bit_identical(tmp_path, reentrant):
 
 @pytest.mark.parametrize("inside", [False, True])
 @pytest.mark.parametrize("reentrant", [False, True])
+@reads_saved_tensors
 def test_checkpointed_blocks_are_offered_only_as_they_were_measured(tmp_path, reentrant, inside):
     class Checkpointing(Block):
         def forward(self, hidden):
@@ -190,6 +196,7 @@ def test_layers_that_some_passes_drop_are_all_there(tmp_path):
     assert layers["modules"] == ["layers.0", "layers.1", "layers.2"] and layers["time"] == pytest.approx(2)
 
 
+@reads_saved_tensors
 def test_it_stops_after_ten_steps_or_measures_those_asked_for(tmp_path):
     def slowing_model():
         model = Model([Block(time=0)])

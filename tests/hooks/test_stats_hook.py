@@ -43,7 +43,7 @@ def test_two_hooks_record_a_tensor_once():
 def test_nested_values_and_odd_dtypes_keep_their_slot_dtype_and_layout():
     class Casts(nn.Linear):
         def forward(self, x):
-            small = torch.tensor([0.0, 1.0, 1e6, -1e6]).to(torch.float8_e4m3fn)
+            small = torch.tensor([0.0, 1.0, 448, -448]).to(torch.float8_e4m3fn)
             return {"y": super().forward(x).T, "more": (small, [x > 0, x[:0]])}
 
     model = Casts(4, 2)

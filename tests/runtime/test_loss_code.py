@@ -63,6 +63,7 @@ def with_default_device():
                 return model(torch.randn(3, 5, 4)).square().mean()
         finally:
             torch.set_default_device(None)
+            vars(torch._GLOBAL_DEVICE_CONTEXT).clear()  # or torch 2.8 fails in `get_default_device`
 
     return loss
 

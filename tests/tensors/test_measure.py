@@ -127,7 +127,7 @@ def test_no_dtype_of_torch_is_left_out():
 
 
 def test_fp8_keeps_its_dtype_and_gives_shares():
-    stats = tensor_stats(torch.tensor([1e6, -448, 1e-9, 1]).to(torch.float8_e4m3fn))
+    stats = tensor_stats(torch.tensor([448, -448, 1e-9, 1]).to(torch.float8_e4m3fn))
     assert (stats.dtype, stats.saturated_share, stats.zero_share) == ("float8_e4m3fn", 0.5, 0.25)
 
 

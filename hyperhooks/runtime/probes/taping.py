@@ -15,7 +15,7 @@ import torch
 
 from hyperhooks._torch import Unavailable
 from hyperhooks._torch.autograd import in_backward, in_function_forward, running_function
-from hyperhooks._torch.modes import require_function_modes
+from hyperhooks._torch.modes import COMPILES_UNDER_MODES, require_function_modes
 from hyperhooks._torch.tracing import (
     DYNAMO,
     ENTER_COMPILED_CODE,
@@ -124,7 +124,7 @@ class TapeLens(Lens):
         calls = self._runtime.calls
         if callback is not None and not in_backward():
             for lens in [self] if calls.stack else calls.lenses:
-                if lens.detail is not Detail.OPERATORS:
+                if lens.detail is not Detail.OPERATORS or not COMPILES_UNDER_MODES:
                     lens.close()
 
     def before_backward(self) -> None:
