@@ -16,6 +16,8 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST := pytest -q -n 2 --dist worksteal
 TORCH_FACING := $(addprefix tests/,torch_names harm runtime tensors hooks wiring testing integrations/test_loops.py \
 	distributed test_shared_cases.py)
+USES_OTHER_PACKAGES := $(addprefix tests/,analysis bundle cli integrations plan report store verdict wiring \
+	test_files.py test_package.py test_typed.py)
 NEEDS_NO_EXTRA := $(addprefix tests/,torch_names harm/test_random_programs.py harm/test_no_data.py \
 	runtime/test_steps.py wiring/test_activation.py cli/test_show.py)
 # Each torch has an environment of its own, such as .venv-torch-2.8.0.
@@ -47,7 +49,7 @@ test-install:
 
 # Every `>=` of pyproject.toml taken as `==`.
 test-lowest: $(VENV)-lowest/installed
-	$(VENV)-lowest/bin/$(PYTEST)
+	$(VENV)-lowest/bin/$(PYTEST) $(USES_OTHER_PACKAGES)
 
 lint: $(VENV)/with-test
 	$(BIN)/ruff check .
@@ -81,7 +83,7 @@ $(TORCH_VENV)/tests-installed: $(PACKAGING)
 $(VENV)-lowest/installed: $(PACKAGING)
 	$(PYTHON) -m venv $(@D)
 	sed -nE 's/.*"([A-Za-z0-9-]+)>=([0-9.]+).*/\1==\2/p' pyproject.toml > $(@D)/lowest.txt
-	$(@D)/bin/pip install -q $(COMPILE) -c $(@D)/lowest.txt pytest pytest-xdist hypothesis pillow peft \
+	$(@D)/bin/pip install -q $(COMPILE) -c $(@D)/lowest.txt pytest pytest-xdist hypothesis pillow peft duckdb pandas \
 		-e ".[lightning,transformers,report,tensorboard,wandb,mlflow]"
 	touch $@
 

@@ -151,13 +151,16 @@ class Lapse:
         return Finding("incomplete", Severity.ERROR, f"{self.message}.", remediation=self.advice)
 
 
+NO_TRAINING = Lapse("unseen", "no training step was seen", "make sure that the watched model is trained.")
+
+
 def without_training(steps: int, checks: Sequence[Check]) -> list[Lapse]:
     """A trial of one backward pass has no update, but the guard has seen its numbers."""
     if steps or any(
         check.name.startswith("finite-") and check.status is not Status.SKIPPED for check in checks
     ):
         return []
-    return [Lapse("unseen", "no training step was seen", "make sure that the watched model is trained.")]
+    return [NO_TRAINING]
 
 
 def verdict_of(findings: Sequence[Finding], lapses: Sequence[Lapse]) -> Verdict:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import hyperhooks
 from hyperhooks.events import Hook, TrainerFacts
-from hyperhooks.findings import Check, Finding, Lapse, Verdict, verdict_of, without_training
+from hyperhooks.findings import NO_TRAINING, Check, Finding, Lapse, Verdict, verdict_of
 
 if TYPE_CHECKING:
     from hyperhooks.wiring.attach import Attachment
@@ -32,7 +32,7 @@ class AttachingCallback:
 
     @property
     def lapses(self) -> list[Lapse]:
-        return without_training(0, []) if self.collector is None else self.collector.lapses
+        return [NO_TRAINING] if self.collector is None else self.collector.lapses
 
     @property
     def verdict(self) -> Verdict:

@@ -1,10 +1,12 @@
 """What many tests need: the shared data and the command line."""
 
+import importlib.util
 import json
 import os
 import socket
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,10 @@ import pytest
 PROJECT = Path(__file__).resolve().parent.parent
 SHARED = PROJECT.parent / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the shared data is not beside the checkout")
+needs_torch_2_9 = pytest.mark.skipif(
+    importlib.util.find_spec("torch") is not None and version("torch").startswith("2.8."),
+    reason="torch 2.8 lacks DualPipeV, and its gloo sums where FSDP asks it to average",
+)
 needs_sight = pytest.mark.xfail(
     raises=AssertionError,
     strict=True,

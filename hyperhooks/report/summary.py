@@ -86,7 +86,8 @@ class Summary:
         counts = Counter(check.status for check in self.checks)
         lines = [f"hyperhooks: {self.headline()}", *(f"  {line}" for line in self.lapse_lines())]
         for reason, count in Counter(check.reason for check in self.blind).most_common(1):
-            lines.append(f"  Blind{'' if count == len(self.blind) else ', mainly'}: {reason}")
+            if not any(reason in lapse.message for lapse in self.lapses):
+                lines.append(f"  Blind{'' if count == len(self.blind) else ', mainly'}: {reason}")
         lines += trained_lines(self.trained)
         lines += ["  Checks: " + ", ".join(f"{counts[status]} {status}" for status in Status)]
         lines += [f"  Record: {_short(self.path)}" if self.path else "  Record: none could be written"]

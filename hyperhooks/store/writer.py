@@ -97,7 +97,8 @@ class RunWriter:
         """On disk before this returns."""
         if self.active:
             self._attempt(lambda: self._files.append(paths.FINDINGS, json_line(finding), durable=True))
-            self._attempt(self._write_progress)
+            # Its length is vouched for at once. The step is not, since its rows are still waiting.
+            self._attempt(self._write_progress, self._written_progress)
 
     def set_checks(self, checks: Sequence[Check]) -> None:
         if self.active and checks != self._checks:
@@ -247,9 +248,9 @@ class RunWriter:
                 if journal.is_full:
                     self._worker.submit(partial(self._attempt, journal.end_segment()), _SEAL_WEIGHT)
 
-    def _write_progress(self) -> None:
+    def _write_progress(self, progress: tuple[int, str, int] | None = None) -> None:
         with _held(self._progress_lock):
-            progress, self._beat = self._progress, time.time()
+            progress, self._beat = progress or self._progress, time.time()
             if progress != self._written_progress:
                 self._written_progress, self._moved = progress, self._beat
             self._written_lengths = self._files.lengths

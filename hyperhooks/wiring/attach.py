@@ -17,7 +17,7 @@ from hyperhooks.config import switch
 from hyperhooks.events import Hook, TrainerFacts
 from hyperhooks.events.ending import status_after
 from hyperhooks.events.model import unwrap
-from hyperhooks.findings import Check, Finding, Lapse, TrainingFault, Verdict, verdict_of, without_training
+from hyperhooks.findings import NO_TRAINING, Check, Finding, Lapse, TrainingFault, Verdict, verdict_of
 from hyperhooks.runtime.updates import inner_optimizer
 from hyperhooks.wiring import session as sessions
 from hyperhooks.wiring.session import Session
@@ -60,7 +60,7 @@ class Attachment:
 
     @property
     def lapses(self) -> list[Lapse]:
-        return without_training(0, []) if self._session is None else self._session.collector.lapses
+        return [NO_TRAINING] if self._session is None else self._session.collector.lapses
 
     @property
     def path(self) -> Path | None:

@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -33,7 +34,7 @@ def test_json_and_exit_statuses(runs, capsys):
     place = {name: found["first_divergence"][name] for name in ("step", "rank", "name", "kind")}
     assert (status, found["equal"], found["follows"]) == (1, False, 1)
     assert place == {"step": 1, "rank": 0, "name": "=second\x1b[2J", "kind": "output"}
-    status, found = run(capsys, runs[0], runs[0], "--exact")
+    status, found = run(capsys, runs[0], shutil.copytree(runs[0], "copy"), "--exact")
     assert (status, found["equal"], found["first_divergence"]) == (0, True, None)
     assert run(capsys, *runs, "--tolerance", "2%")[0] == 0
     assert run(capsys, *runs, "--tolerance", "first=0.02")[0] == 1

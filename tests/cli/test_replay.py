@@ -104,6 +104,7 @@ def tampered(folder, call):
     metadata = {"event": "{}", "call": call if isinstance(call, str) else json.dumps(call)}
     parts = encode({"x": RawTensor("float32", (1,), bytes(4))}, metadata)
     next(path.glob("*/artifacts/nan-0.safetensors")).write_bytes(b"".join(parts))
+    next(path.glob("*/contents.jsonl")).write_bytes(b"")  # a stranger can mend the checksums too
     return path
 
 

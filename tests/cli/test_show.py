@@ -16,11 +16,11 @@ ERROR = Finding(
 def test_an_error_gives_status_1_and_skips_give_their_reasons(tmp_path, capsys):
     writer = open_writer(tmp_path)
     writer.add_finding(ERROR)
-    writer.set_checks([Check("a", "skipped", "it is compiled"), Check("b", "skipped", "it is compiled")])
+    writer.set_checks([Check(name, "skipped", "it is compiled", blind=True) for name in "ab"])
     writer.set_progress(40_002, "between", 3)
     writer.close("finished")
     status, shown = cli_json("show", HYPERHOOKS_DIR=tmp_path)
-    assert (status, shown["format"], shown["steps"], shown["ranks"]) == (1, 1, 3, 1)
+    assert (status, shown["format"], shown["steps"], shown["ranks"]) == (1, 2, 3, 1)
     assert shown["findings"] == [ERROR.to_json()] and len(shown["checks"]) == 2
     assert main(["show", str(writer.path)]) == 1
     text = capsys.readouterr().out
@@ -39,7 +39,7 @@ def test_a_killed_job_of_many_ranks_is_told_in_few_lines(tmp_path, capsys, monke
         writer.add_finding(Finding("odd", "warning", "Odd.", step=rank))
         writer.set_progress(7, "data" if rank == 41 else "backward", 7)
         writer.close("running")
-    assert main(["show", str(tmp_path)]) == 0
+    assert main(["show", str(tmp_path)]) == 3
     text = capsys.readouterr().out
     for part in (
         "7 steps, 1,024 ranks, killed",

@@ -8,6 +8,7 @@ from hyperhooks.plan.pipeline import export, plan_pipeline
 EXAMPLE = PROJECT / "examples" / "pipeline"
 
 
+@needs_torch_2_9
 def test_a_measured_plan_trains_on_two_processes_with_one_processs_gradients(tmp_path):
     small = {"folder": tmp_path, "WIDTH": 32, "PYTHONDONTWRITEBYTECODE": 1}
     profiled = run_script(EXAMPLE / "train.py", hyperhooks="profile", **small)

@@ -1,5 +1,5 @@
 from hyperhooks.findings import Check, Finding
-from hyperhooks.report.summary import closing_lines
+from hyperhooks.report.summary import Summary
 
 
 def test_closing_lines(tmp_path, monkeypatch):
@@ -10,7 +10,9 @@ def test_closing_lines(tmp_path, monkeypatch):
     ]
     checks = [Check("a", "passed"), Check("b", "failed"), Check("c", "skipped", "why")]
     findings = [Finding("no-gradient", "error", ""), Finding("spike", "info", "")]
-    assert closing_lines(trained, checks, findings, tmp_path / "runs" / "a").splitlines() == [
+    assert Summary(
+        findings, checks, [], "finished", 3, trained, tmp_path / "runs" / "a"
+    ).closing_lines().splitlines() == [
         "hyperhooks: 1 error (no-gradient), 1 note",
         "  Trained: 4,096 of 88.0M parameters (text: 4,096 of 2.0M)",
         "  Frozen: vision: 86.0M",
@@ -20,7 +22,9 @@ def test_closing_lines(tmp_path, monkeypatch):
 
 
 def test_a_run_that_checked_nothing_is_not_called_faultless():
-    assert closing_lines([{"total": "many"}], [Check("a", "skipped")], [], None).splitlines() == [
+    assert Summary(
+        [], [Check("a", "skipped")], [], "finished", 3, [{"total": "many"}], None
+    ).closing_lines().splitlines() == [
         "hyperhooks: nothing was checked",
         "  Checks: 0 passed, 0 failed, 1 skipped",
         "  Record: none could be written",

@@ -2,6 +2,7 @@ import json
 import os
 import random
 import shutil
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,6 +13,7 @@ from hyperhooks import InputError, load
 from hyperhooks.cli import main
 from hyperhooks.findings import Check, Finding
 from hyperhooks.store import RawTensor, journal, tables
+from hyperhooks.store.checksums import with_trailer
 
 
 @pytest.fixture
@@ -26,10 +28,11 @@ def full_run(tmp_path):
         writer.set_note("trained", [{"root": "model", "part": "a", "trainable": 1, "total": 2}])
         writer.add_artifact("saved", {"x": RawTensor("uint8", (2,), b"ab")}, {})
         writer.close("finished")
-    unsealed = journal.Journal(writer.path / "rank-00001", "stats", 1, 2)
+    unsealed = journal.Journal(writer._files, "stats", 1, 2)
     unsealed._segment = 1
     for step in (3, 4):
         unsealed.append([row(step=step)])
+    writer._write_progress()
     return writer.path
 
 
@@ -89,8 +92,8 @@ def test_what_is_no_run_is_refused(full_run, tmp_path):
     ]:
         with pytest.raises(InputError, match=message):
             load(path)
-    (full_run / "rank-00001/rank.json").write_text('{"format": 2}')
-    with pytest.raises(InputError, match="format 2"):
+    (full_run / "rank-00001/rank.json").write_text('{"format": 3}')
+    with pytest.raises(InputError, match="format 3"):
         load(full_run)
 
 
@@ -101,13 +104,13 @@ def test_a_journal_cut_anywhere_gives_its_whole_batches(full_run):
         path.write_bytes(content[:size])
         run = load(full_run)
         counts.append(len(run.stats(ranks=1, steps=[3, 4], columns="step")))
-        assert run._folder.damaged == {}, size
+        assert bool(run.damaged) == (size < len(content)), size
     assert counts == sorted(counts) and set(counts) == {0, 1, 2}
 
 
 def test_each_damaged_file_is_named_and_the_rest_opens(full_run):
     files = [path for path in (full_run / "rank-00001").rglob("*") if path.is_file()]
-    assert len(files) == 9
+    assert len(files) == 10
     for path in files:
         content = path.read_bytes()
         path.write_bytes(b"garbage " * 40)
@@ -126,7 +129,7 @@ def test_random_damage_never_ends_in_a_traceback(full_run, capsys):
         for _ in range(chance.choice([1, 5])):
             changed[chance.randrange(len(changed))] = chance.randrange(256)
         path.write_bytes(changed)
-        assert main(["show", str(full_run)]) in (0, 2)
+        assert main(["show", str(full_run)]) in (0, 2, 3)
         assert main(["stats", str(full_run), "--merged", "--json"]) in (0, 2)
         path.write_bytes(content)
 
@@ -145,12 +148,14 @@ def test_random_damage_never_ends_in_a_traceback(full_run, capsys):
     ],
 )
 def test_json_of_the_wrong_shape_is_damage(full_run, name, content):
-    (full_run / "rank-00000" / name).write_text(content)
-    assert list(load(full_run).damaged) == [f"rank-00000/{name}"]
-    assert main(["show", str(full_run)]) == 0
+    (full_run / "rank-00000" / name).write_bytes(with_trailer(content.strip().encode().ljust(400)))
+    (run := load(full_run)).note("trained")
+    assert list(run.damaged) == [f"rank-00000/{name}"] and "checksum" not in str(run.damaged)
+    assert main(["show", str(full_run)]) == 3
 
 
-def test_a_table_of_the_wrong_shape_is_damage(full_run):
+def test_a_table_of_the_wrong_shape_is_damage(tmp_path):
+    full_run = shutil.copytree(Path(__file__).with_name("format1") / "sealed", tmp_path / "run")
     path = full_run / "rank-00000/stats-00000.parquet"
     table = pq.read_table(path)
     for name, value in [("sketch", [1.0]), ("norm", "text"), ("step", None)]:

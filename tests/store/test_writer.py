@@ -51,6 +51,7 @@ def test_rows_come_back_as_stats_unpack_gives_them(tmp_path):
         sketch = stats.pop("sketch")
         assert stored.pop("sketch") == (sketch and pytest.approx(sketch, rel=1.2e-7, abs=0))
         own = {name: value for name, value in given._asdict().items() if name not in ("info", "packed")}
+        own |= {"padding": None, "random": None}
         assert stored == {
             **stats,
             **own,
@@ -200,6 +201,7 @@ def test_the_safetensors_library_opens_every_dtype(tmp_path):
     writer = open_writer(tmp_path)
     writer.add_artifact("all", tensors, {})
     writer.close("finished")
+    pytest.importorskip("safetensors", "0.7", "an older one lacks some of these dtypes")
     theirs = dict(safetensors.deserialize(next(tmp_path.rglob("*.safetensors")).read_bytes()))
     assert (theirs["bfloat16"]["dtype"], theirs["float8_e4m3fn"]["dtype"]) == ("BF16", "F8_E4M3")
     ours = load(tmp_path).artifact("all").tensors

@@ -65,7 +65,8 @@ def test_a_hook_that_raises_warns_once_and_training_goes_on(capsys):
     model = mlp()
     with hyperhooks.attach(model, hooks=[Broken(), GradientHook()]) as run:
         train(model, sgd(model))
-    assert capsys.readouterr().err.count("Broken failed") == 1
+    told = capsys.readouterr().err
+    assert told.count("hyperhooks: Broken failed") == told.count("Incomplete: Broken failed") == 1
     assert [check(run, name).status for name in ("broken", "finite-gradients")] == ["skipped", "passed"]
     assert hyperhooks.load(run.path).steps == 3
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from hyperhooks.analysis.digest import Digest
 from hyperhooks.files import InputError
+from hyperhooks.findings import NO_TRAINING
 from hyperhooks.store import Run
 
 _LISTED = 10
@@ -25,7 +26,7 @@ def doubts(runs: Sequence[Run], steps: Sequence[set[int]]) -> Iterator[str]:
     """`steps` are those that each run has recorded."""
     for side, (run, other) in enumerate((runs, runs[::-1])):
         name, ending = "AB"[side], _ENDINGS.get(run.status, f"was {run.status}")
-        for lapse in run.lapses[:_LISTED]:
+        for lapse in run.lapses[:_LISTED] if run.lapses != [NO_TRAINING] else ():  # one pass can be compared
             yield f"In {name}, {lapse.message}."
         # A step that was cut off has some numbers too, so the steps that were completed count.
         reached = [min(found, default=0) + each.steps for found, each in zip(steps, runs, strict=True)]

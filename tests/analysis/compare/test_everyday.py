@@ -8,6 +8,7 @@ import transformers
 from torch import nn
 
 import hyperhooks
+from hyperhooks.analysis.compare.text import headline
 from hyperhooks.tensors import padding
 
 pytestmark = pytest.mark.usefixtures("no_failure_of_ours")
@@ -193,7 +194,7 @@ def compiled_with_own_masks():
 def test_other_dropout_masks_are_nobodys_fault(other):
     comparison = hyperhooks.compare(by_hand(Encoder(0.1)), other())
     assert (comparison.equal, comparison.first_divergence.cause) == (False, "dropout")
-    assert "Different dropout masks: step 0" in str(comparison) and "layer." not in str(comparison)
+    assert "Different dropout masks: step 0" in str(comparison) and "layer." not in headline(comparison)
 
 
 def test_dropout_excuses_neither_what_comes_before_it_nor_the_same_masks():

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from distributed.jobs import Job
+from support import needs_torch_2_9
 from torch import nn
 
 import hyperhooks
@@ -102,6 +103,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@needs_torch_2_9
 def test_a_correct_run_is_equal_and_a_wrong_module_is_named(layout, single, launch):
     correct = launch(**LAYOUTS[layout])
     for a, b in ((single, correct), (correct, single)):
@@ -113,6 +115,7 @@ def test_a_correct_run_is_equal_and_a_wrong_module_is_named(layout, single, laun
     assert (first.step, first.name, first.kind) == (0, "blocks.1.act", "output")
 
 
+@needs_torch_2_9
 def test_two_parallel_layouts_are_equal(launch):
     ddp, fsdp, tensor = (launch(**LAYOUTS[name]) for name in ("ddp", "fsdp", "tensor"))
     assert compare(ddp, fsdp).equal and compare(fsdp, tensor).equal

@@ -132,13 +132,14 @@ def test_mindspore_dumps_come_with_their_layouts_and_values(tmp_path):
         '{"data": {"Module.a.A.forward.0": {"output": [{"dtype": "f", "shape": [9999999999, 9999999999]}]}}}',
     ],
 )
-def test_a_damaged_file_is_named_and_the_rest_opens(text, tmp_path):
+def test_a_damaged_file_is_named_and_the_rest_opens(text, tmp_path, tmp_path_factory):
     data = {"Module.a.A.forward.0": {"output": [tensor([1])]}}
     write_dump(write_dump(tmp_path, data), data, "step1/rank0")
     (tmp_path / "step1/rank0/dump.json").write_text(text)
     run = open_run(tmp_path)
     assert (len(run.stats()), list(run.damaged)) == (1, ["step1/rank0/dump.json"])
-    assert any("damaged" in note for note in compare(tmp_path, tmp_path).notes)
+    sound = write_dump(tmp_path_factory.mktemp("sound"), data)
+    assert compare(tmp_path, sound).verdict == "incomplete"
 
 
 def test_a_dump_cannot_run_code_or_reach_outside(tmp_path):

@@ -94,7 +94,7 @@ def test_a_bad_profile_is_refused_by_group_and_key(document, message):
     [
         (config(num_layer=9), {}, "num_layer is 9, but .* 8 layers"),
         (config(pipeline_num=0), {}, "pipeline_num"),
-        (config(pipeline_num=2.0), {}, "pipeline_num: expected a whole number"),
+        (config(pipeline_num=2.5), {}, "pipeline_num: expected a whole number"),
         (config(micro_batch_num=True), {}, "micro_batch_num: expected a number"),
         (config(micro_batch_num=None), {}, "'micro_batch_num' is missing"),
         (config(memory_limit=0), {}, "memory_limit: give"),

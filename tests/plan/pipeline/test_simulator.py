@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from pipelines import CASES, group, profile, random_profile, scored, shared_cases
-from support import needs_shared
+from support import needs_shared, needs_torch_2_9
 
 from hyperhooks.files import InputError
 from hyperhooks.plan.pipeline import plan_pipeline
@@ -99,6 +99,7 @@ def test_dualpipe_v_has_head_and_tail_on_the_first_stage():
     assert plan.peak_memory == [4 * 100 + 2 * 150, 4 * 100]
 
 
+@needs_torch_2_9
 def test_the_orders_are_those_that_torch_runs():
     from torch.distributed.pipelining import schedules
 

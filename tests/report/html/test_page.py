@@ -53,7 +53,7 @@ def test_bad_input_is_named(arguments, cause, tmp_path, capsys):
 def test_it_does_not_write_through_a_link(tmp_path):
     (tmp_path / "precious").write_text("mine")
     (tmp_path / "report.html").symlink_to("precious")
-    report(write_run(tmp_path))
+    assert main(["report", str(write_run(tmp_path))]) == 2
     assert (tmp_path / "precious").read_text() == "mine"
 
 
@@ -66,7 +66,7 @@ def test_without_plotly_the_tables_stay_and_the_page_says_how_to_get_charts(tmp_
 
 
 def test_an_empty_run_claims_no_health(tmp_path):
-    assert "Nothing was checked" in Page(report(write_run(tmp_path), status=0)).text
+    assert "no training step was seen" in Page(report(write_run(tmp_path), status=3)).text
 
 
 def test_a_damaged_file_is_named(tmp_path):

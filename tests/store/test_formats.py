@@ -1,4 +1,4 @@
-"""Runs that the first release wrote. Never make them anew: each later release has to open them whole."""
+"""A run of each format. Never make them anew: each later release has to open them whole."""
 
 import shutil
 from pathlib import Path
@@ -37,3 +37,16 @@ def test_the_commands_read_format_1(tmp_path):
     assert cli_json("show", runs / "killed")[0] == 1
     assert cli_json("compare", runs / "sealed", runs / "killed", "--exact")[1]["equal"]
     assert "sqrt" in str(cli_json("replay", runs / "sealed")[1])
+
+
+@pytest.mark.parametrize("name", ["sealed", "killed"])
+def test_a_run_of_format_2_opens_whole(name):
+    run = hyperhooks.load(RUNS.with_name("format2") / name)
+    assert (run.format, run.steps, run.damaged, run.verdict) == (2, 3, {}, "faults")
+    assert [(item.code, item.facts["operator"]) for item in run.findings if item.is_alarm] == [
+        ("nan-in-forward", "sqrt")
+    ]
+    assert run.series().to_pylist()[0] == {"step": 0, "rank": 0, "name": "loss", "value": 30.0}
+    (root,) = [row for row in run.stats(steps=0, kinds="output").to_pylist() if row["name"] == "root"]
+    assert (root["padding"], root["unpadded"][:5]) == (2, pytest.approx([4, 8, 0, 0, 50**0.5]))
+    assert np.frombuffer(run.values(root["values"]).data, np.float32)[:2].tolist() == [2, 4]
