@@ -1,7 +1,7 @@
 import json
 
 from scripts import run_script
-from support import PROJECT
+from support import PROJECT, needs_torch_2_9
 
 from hyperhooks.plan.pipeline import export, plan_pipeline
 

@@ -34,7 +34,7 @@ SCRIPT = """
         try:
             optimizer.zero_grad()
             ids = torch.randint(9, (8, 3))
-            loss = nn.functional.cross_entropy(called(ids), ids[:, 0]) * (2 if case == "bug" and step > 5 else 1)
+            loss = nn.functional.cross_entropy(called(ids), ids[:, 0]) * (1 + (case == "bug" and step > 5))
             (loss / (step != 3) if case == "caught" else loss).backward()
             optimizer.step()
         except RuntimeError:
