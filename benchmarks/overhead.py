@@ -27,7 +27,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-OURS = ("1", "stats", "ops")
+AFTER_A_NAN, PADDED_STATS = "1, after a NaN", "stats, padded"
+OURS = ("1", "stats", "ops", AFTER_A_NAN, PADDED_STATS)
 PEERS = ("hand-written hooks", "DebugUnderflowOverflow", "detect_anomaly", "msprobe L0", "msprobe L1")
 
 
@@ -118,6 +119,15 @@ def time_own_code() -> list[float]:
     return spent
 
 
+def survive_a_nan(model: Any, workload: Workload) -> None:
+    """The loop skips a batch whose NaN was born inside the model, so the next 1,000 steps are taped."""
+    import torch
+
+    ids = torch.zeros(workload.batch, dtype=torch.long)
+    with model.transformer.h[0].mlp.register_forward_hook(lambda module, args, output: (output - 9).sqrt()):
+        assert not model(input_ids=ids, labels=ids).loss.isfinite()
+
+
 def train(variant: str, workload: Workload, folder: str, pipe: Connection) -> None:
     os.dup2(os.open(Path(folder, "log"), os.O_WRONLY | os.O_CREAT), 1)
     os.dup2(1, 2)
@@ -129,12 +139,20 @@ def train(variant: str, workload: Workload, folder: str, pipe: Connection) -> No
     if variant in OURS:
         from hyperhooks.wiring.activation import activate
 
-        os.environ.update(HYPERHOOKS=variant, HYPERHOOKS_DIR=folder, HYPERHOOKS_STEPS="0-")
+        os.environ.update(HYPERHOOKS=variant.partition(",")[0], HYPERHOOKS_DIR=folder, HYPERHOOKS_STEPS="0-")
         activate()
     torch.manual_seed(0)
     model = GPT2LMHeadModel(GPT2Config(**workload.config)).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     window = peer_window(variant, model, folder)
+    if variant == AFTER_A_NAN:
+        survive_a_nan(model, workload)
+    # With right padding a causal model needs no mask, so it stays with hyperhooks and the step is a bare one.
+    mask = (
+        torch.arange(workload.batch[1])
+        < torch.linspace(1, 0.5, workload.batch[0])[:, None] * workload.batch[1]
+    )
+    more = {"padding_mask": mask} if variant == PADDED_STATS else {}
     pipe.send(None)
     last, own[0] = time.process_time(), 0.0
     elsewhere = last - time.thread_time()
@@ -142,7 +160,7 @@ def train(variant: str, workload: Workload, folder: str, pipe: Connection) -> No
         for _ in range(steps):
             ids = torch.randint(model.config.vocab_size, workload.batch)
             with window():
-                model(input_ids=ids, labels=ids).loss.backward()
+                model(input_ids=ids, labels=ids, **more).loss.backward()
             optimizer.step()
             optimizer.zero_grad()
         # CPU time since the last turn, so that work in the background counts too.
@@ -207,7 +225,7 @@ def report(runners: list[Runner], workload: Workload) -> None:
         name = f"HYPERHOOKS={runner.variant}" if runner.variant in OURS else runner.variant
         ratio = statistics.mean(runner.later) / step
         memory = runner.peak / bare.peak
-        print(f"  {name:24}{ratio:7.3f}  (quartiles {low:.3f} to {high:.3f})  peak memory {memory:.3f}")
+        print(f"  {name:28}{ratio:7.3f}  (quartiles {low:.3f} to {high:.3f})  peak memory {memory:.3f}")
         first, later = runner.own[: len(runner.first)], statistics.mean(runner.own[len(runner.first) :])
         if workload.times_directly(runner.variant):
             print(f"    timed directly: {later * 1000:.2f} ms a step, or {later / step:.1%}")

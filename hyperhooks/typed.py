@@ -8,7 +8,8 @@ from itertools import pairwise
 _GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}(,[0-9]{3})+")
 _TIGHT_NUMBERS = re.compile(r"(?<![\w.])[0-9]+(,[0-9]+)+(?![\w.])")
 _NUMBER_LIST = re.compile(r"\[([\d\s,.]+)\]|#.*")
-_OUTSIDE_BRACKETS = re.compile(r",(?![^\[]*\])")
+_ITEM = re.compile(r"(?:\[[^\[\]]*\]|[^,])+")
+_THOUSANDS_WITH_A_ZERO = re.compile(r"(?<![\d.])[1-9]\d{0,2},0\d\d\b")
 
 
 def _ambiguous(text: str) -> ValueError:
@@ -53,13 +54,13 @@ def items_of(text: str, are_sizes: bool = False) -> list[str]:
     joined = _TIGHT_NUMBERS.sub(_join_thousands, text)
     if _has_grouped_items(joined) or (are_sizes and _GROUPED.fullmatch(joined.strip())):
         raise _ambiguous(text.strip())
-    return [item.strip() for item in _OUTSIDE_BRACKETS.split(joined) if item.strip()]
+    return [item.strip() for item in _ITEM.findall(joined) if item.strip()]
 
 
 def refuse_grouped_numbers_in_lists(document: str) -> None:
     """Every parser reads `[12,500, 3,250]` as four numbers."""
     for match in _NUMBER_LIST.finditer(document):
         inside = match[1] or ""
-        if _has_grouped_items(inside) or re.search(r"(?<![\d.])[1-9]\d{0,2}(,\d{3})*,0\d\d\b", inside):
+        if _has_grouped_items(inside) or _THOUSANDS_WITH_A_ZERO.search(inside):
             line = document.count("\n", 0, match.start()) + 1
             raise ValueError(f"line {line}: {_ambiguous(' '.join(match[0].split())[:80])}")

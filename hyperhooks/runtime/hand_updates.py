@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from hyperhooks._torch import Unavailable
+from hyperhooks._torch.modes import no_function_modes
 from hyperhooks._torch.tensors import version_of
 from hyperhooks.events import Param
 from hyperhooks.tensors.unwrap import local, readable, unobserved
@@ -16,9 +17,9 @@ _MOST_ELEMENTS = 4096
 
 
 def _sample(tensor: torch.Tensor | None) -> torch.Tensor | None:
-    if tensor is None or tensor.layout is not torch.strided:
-        return None
     with unobserved():
+        if tensor is None or tensor.layout is not torch.strided:
+            return None
         values = readable(local(tensor))
         if type(values) is not torch.Tensor:
             return None
@@ -61,7 +62,8 @@ def spread_over(parameters: Sequence[Param]) -> list[Param]:
 def writes_to(tensor: torch.Tensor | None) -> int:
     """How often it has been changed in place, as far as torch counts."""
     try:
-        return 0 if tensor is None else version_of(tensor)
+        with no_function_modes():
+            return 0 if tensor is None else version_of(tensor)
     except (Unavailable, RuntimeError):  # an inference tensor has no count
         return 0  # the samples still tell
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.optim import Optimizer
 
+from hyperhooks._torch.modes import no_function_modes
 from hyperhooks.events import Param, Root
 from hyperhooks.objects import attributes, first_items
 from hyperhooks.runtime.hand_updates import Sample, spread_over, writes_to
@@ -125,7 +126,8 @@ class UnseenSteps:
         return is_fed
 
     def after_update(self, optimizer: Optimizer, parameters: Sequence[Param]) -> None:
-        self._last_update = _LastUpdate(optimizer, parameters, sampled=self._run.steps <= _SAMPLED_STEPS)
+        with no_function_modes():
+            self._last_update = _LastUpdate(optimizer, parameters, sampled=self._run.steps <= _SAMPLED_STEPS)
 
     def note_call(self, root: Root) -> None:
         """A look is a sync, so it comes only far past the usual calls of a step, and ever more rarely."""
@@ -146,9 +148,10 @@ class UnseenSteps:
     def _look(self, sign: str, parameters: Sequence[Param]) -> None:
         if self._told:
             return
-        moved = self._weights is not None and self._weights.moved()
-        if moved or self._weights is None:
-            self._weights = _Weights(parameters)
+        with no_function_modes():
+            moved = self._weights is not None and self._weights.moved()
+            if moved or self._weights is None:
+                self._weights = _Weights(parameters)
         self._signs += moved
         if self._signs >= _ENOUGH:
             self._tell(sign)
@@ -157,8 +160,10 @@ class UnseenSteps:
         last = self._last_update
         if last is None:
             return
-        may_wait = ending or last.on_host or time.monotonic() - last.time > _LONG_PAUSE_SECONDS
-        if may_wait and last.was_followed_by_steps():
+        with no_function_modes():
+            may_wait = ending or last.on_host or time.monotonic() - last.time > _LONG_PAUSE_SECONDS
+            went_on = may_wait and last.was_followed_by_steps()
+        if went_on:
             self._tell("the gradients and weights changed, but no backward pass or update was seen")
 
     def _look_back(self, ending: bool) -> None:

@@ -93,6 +93,8 @@ def _where(entry: Entry, cause: str, before: Sequence[Entry], later_step: bool) 
         return f"The last to agree is the {last.label}, so the cause is in the backward between the two."
     if cause != "computation" or last is None:
         return ""
+    if entry.slot == "loss":
+        return "The outputs before it agree, so look at the loss code, its targets and its divisor."
     if entry.kind == "input":
         return f"The last to agree is the {last.label}, so the cause is in the code between the two."
     place = "this operator" if "/" in entry.name else "this module"

@@ -175,8 +175,12 @@ def test_a_mask_of_any_name_and_a_pooled_output(batch_first):
         assert comparison.equal, comparison
 
 
-def test_real_tokens_measure_the_same_in_pieces(monkeypatch):
+@pytest.mark.parametrize("on_device", [False, True])
+def test_real_tokens_measure_the_same_in_pieces(monkeypatch, on_device):
     a = by_hand(Encoder())
+    if on_device:  # this sends them down the path of torch operators
+        monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda tensor: False), raising=False)
+        monkeypatch.setattr(torch.cpu, "get_rng_state", lambda device: torch.get_rng_state(), raising=False)
     monkeypatch.setattr(padding, "_PIECE_ELEMENTS", 100)
     assert hyperhooks.compare(a, by_hand(Encoder(), LEFT)).equal
 

@@ -155,3 +155,18 @@ def test_a_finding_is_sent_while_training_goes_on():
     with hyperhooks.attach(model, optimizer, [Reports(0)]):
         toys.train(model, optimizer)
         assert sent.wait(60)
+
+
+class Breaks(Hook):
+    def on_run_end(self, event, context):
+        raise KeyError("oops")
+
+
+@pytest.mark.parametrize(
+    ("hooks", "verdict"), [([], "clean"), ([Reports()], "faults"), ([Breaks()], "incomplete")]
+)
+def test_the_last_verdict_that_is_sent_is_the_runs(hooks, verdict):
+    with SummaryWriter("board") as _writer:
+        _, run = train(hooks=hooks)
+    sent = EventAccumulator("board", {"tensors": 0}).Reload().Tensors("hyperhooks/verdict/text_summary")
+    assert sent[-1].tensor_proto.string_val[0].decode().strip() == run.verdict == verdict
