@@ -137,7 +137,7 @@ class UnseenSteps:
         overdue = self._calls - 2 * self._usual_calls - 1
         if overdue > 0 and (overdue <= _ENOUGH + 1 or overdue.bit_count() == 1):
             watched = root.parameters if self._weights is None else self._weights.parameters
-            self._look("the weights keep changing, but no backward pass or update is seen", watched)
+            self._look("the weights keep changing, but no backward pass is seen", watched)
 
     def finish(self) -> None:
         if self._last_update is not None:
