@@ -125,7 +125,8 @@ def survive_a_nan(model: Any, workload: Workload) -> None:
 
     ids = torch.zeros(workload.batch, dtype=torch.long)
     with model.transformer.h[0].mlp.register_forward_hook(lambda module, args, output: (output - 9).sqrt()):
-        assert not model(input_ids=ids, labels=ids).loss.isfinite()
+        loss = model(input_ids=ids, labels=ids).loss
+    assert not loss.isfinite()
 
 
 def train(variant: str, workload: Workload, folder: str, pipe: Connection) -> None:

@@ -5,7 +5,7 @@ from typing import Literal
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 
 from hyperhooks import files
 from hyperhooks.files import InputError, read_document, validate
@@ -115,6 +115,7 @@ def test_json_reads_the_same_as_yaml(read, data):
 
 @dataclass
 class Limits:
+    __pydantic_config__ = ConfigDict(extra="forbid")
     most: int = 0
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections import defaultdict
+from functools import cache
 from typing import Any
 
 import torch
@@ -17,6 +18,14 @@ from hyperhooks.tensors.padding import Tokens, measure_tokens, tokens_of
 _DEVICES_WITH_HOST_STATE = ("cuda", "xpu", "mps")
 _STATE_BYTES = 64
 """Enough for the seed, the position and, on the CPU, the start of the current block."""
+
+
+@cache
+def _may_draw(operator: str) -> bool:
+    """Reading the state after every operator would cost a tenth of the `ops` preset."""
+    packet: Any = getattr(torch.ops.aten, operator, None)
+    overloads = [getattr(packet, name) for name in packet.overloads()] if hasattr(packet, "overloads") else []
+    return not overloads or any(torch.Tag.nondeterministic_seeded in overload.tags for overload in overloads)
 
 
 class Batches:
@@ -37,7 +46,9 @@ class Batches:
             weights = (param.tensor for param in event.call.root.parameters)
             self._device = next((weight.device for weight in weights if weight is not None), self._device)
 
-    def describe(self, tensor: Tensor, key: Key, event_order: int) -> tuple[int, Unpadded | None, int]:
+    def describe(
+        self, tensor: Tensor, key: Key, event_order: int, operator: str | None
+    ) -> tuple[int, Unpadded | None, int]:
         """The last three fields of its row."""
         root, name, kind, micro, call, slot = key
         if kind == "grad_output":
@@ -47,12 +58,12 @@ class Batches:
             batches = self._current
             if batches:
                 self._of_output[key] = batches
-            if self._random[0] != event_order:
+            if self._random[0] != event_order and (operator is None or _may_draw(operator)):
                 self._random = event_order, self._fingerprint()
             random = self._random[1]
         if not batches:
             return Padding.UNRELATED, None, random
-        return *measure_tokens(tensor, batches, are_labels=slot == "labels"), random
+        return *measure_tokens(tensor, batches, slot == "labels", operator is not None), random
 
     def _fingerprint(self) -> int:
         device = self._device

@@ -124,7 +124,7 @@ class Context:
             info, packed = measure(tensor, kind in _PER_SAMPLE_KINDS) if read else (describe(tensor), None)
             more = _NO_BATCH
             if rows.batches is not None and packed is not None and kind in _PER_SAMPLE_KINDS:
-                more = rows.batches.describe(tensor, key, rows.event_order)
+                more = rows.batches.describe(tensor, key, rows.event_order, operator)
             row = _new_row(
                 Row, (self.run.step, *key, rows.order, info, packed, operator, parent, source, values, *more)
             )

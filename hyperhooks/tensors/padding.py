@@ -23,6 +23,18 @@ from hyperhooks.tensors.unwrap import PLAIN_TYPES, readable, unobserved
 _PIECE_ELEMENTS = 2**22
 """Tokens are gathered piece by piece, since a copy of the logits may not fit."""
 _NO_PADDING_MASK = re.compile("loss|label|target|completion|response|assistant|special|image|pixel")
+_GATHERED = frozenset(
+    {
+        torch.float64,
+        torch.float32,
+        torch.float16,
+        torch.bfloat16,
+        torch.int64,
+        torch.int32,
+        torch.uint8,
+        torch.bool,
+    }
+)
 _IGNORED_LABEL = -100
 
 
@@ -44,7 +56,7 @@ class Tokens:
             self._indices[device, without_first] = [torch.from_numpy(half).to(device) for half in found]
         return self._indices[device, without_first]
 
-    def by_token(self, tensor: Tensor) -> Tensor | None:
+    def by_token(self, tensor: Tensor, may_be_flat: bool) -> Tensor | None:
         """A view whose first two axes are the batch's, if the tensor has an entry for each token."""
         (rows, length), shape = self.shape, tensor.shape
         if len(shape) > 3 and shape[-2:] == (length, length):
@@ -55,14 +67,15 @@ class Tokens:
             return tensor.transpose(0, 1)
         if len(shape) == 4 and (shape[0], shape[2]) == (rows, length):
             return tensor.transpose(1, 2)
-        return tensor.unflatten(0, self.shape) if shape[:1] == (rows * length,) else None
+        return tensor.unflatten(0, self.shape) if may_be_flat and shape[:1] == (rows * length,) else None
 
     def relation(self, shape: Sequence[int]) -> Padding:
         """Of a tensor that has no entry for each token. A shift of the labels moves the length by one."""
         rows, length = self.shape
-        if not any(abs(size - length) <= 1 or size == rows * (length - 1) for size in shape):
+        if not any(abs(size - length) <= 1 or size in (rows * length, rows * (length - 1)) for size in shape):
             return Padding.UNRELATED
-        return Padding.MIXED if self.is_padded and shape[0] % rows == 0 else Padding.LENGTH
+        is_table = shape[0] == 1 < rows or (len(shape) <= 2 and shape[0] == length and rows not in shape)
+        return Padding.MIXED if self.is_padded and not is_table else Padding.LENGTH
 
 
 def _grid(value: Any) -> np.ndarray | None:
@@ -112,42 +125,48 @@ def tokens_of(fields: Mapping[str, Any]) -> list[Tokens]:
 
 
 def measure_tokens(
-    tensor: Tensor, batches: Sequence[Tokens], are_labels: bool
+    tensor: Tensor, batches: Sequence[Tokens], are_labels: bool, of_operator: bool
 ) -> tuple[int, Unpadded | None]:
-    """A text's first label is no target, and collators differ in what they put there."""
-    with unobserved():
-        is_plain = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and not tensor.is_nested
-        if not is_plain:
-            return (Padding.UNRELATED if tensor.is_nested else _relation(tensor, batches)), None
-        fitting = [(tokens, view) for tokens in batches if (view := tokens.by_token(tensor)) is not None]
-        if not fitting:
-            return _relation(tensor, batches), None
-        tokens, view = fitting[0]
-        is_ambiguous = any(not np.array_equal(other.real, tokens.real) for other, _ in fitting[1:])
-        is_fp8 = tensor.is_floating_point() and tensor.element_size() == 1
-        if is_ambiguous or is_fp8 or not tensor.numel() or (values := readable(view)) is None:
-            return Padding.MIXED if any(other.is_padded for other, _ in fitting) else Padding.LENGTH, None
-        halves = tokens.halves(values.device, are_labels)
-        count, width = sum(map(len, halves)), values[0, 0].numel()
-        unpadded = Unpadded(count, count * width, *(_measure_at(values, half, width) for half in halves))
-        return Padding.MASKED if tokens.is_padded else Padding.NONE, unpadded
+    """For a hook, which no mode hears, and a tensor that it has just measured.
+
+    A text's first label is no target, and collators differ in what they put there. Between modules a
+    flattened batch has its usual order, but between operators it may have any.
+    """
+    if tensor.is_nested:
+        return Padding.UNRELATED, None
+    is_plain = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided
+    fitting = [
+        (tokens, view)
+        for tokens in batches
+        if is_plain and (view := tokens.by_token(tensor, not of_operator)) is not None
+    ]
+    if not fitting:
+        return _relation(tensor, batches), None
+    tokens, view = fitting[0]
+    is_ambiguous = fitting[1:] and any(not np.array_equal(other.real, tokens.real) for other, _ in fitting)
+    width = view.numel() // tokens.real.size
+    if is_ambiguous or not width or view.dtype not in _GATHERED:
+        return Padding.MIXED if any(other.is_padded for other, _ in fitting) else Padding.LENGTH, None
+    values = view.detach()
+    plus, minus = tokens.halves(values.device, are_labels)
+    count = plus.numel() + minus.numel()
+    flat = values.view(-1, width) if values.is_contiguous() else None
+    halves = _measure_at(values, flat, plus, width), _measure_at(values, flat, minus, width)
+    return Padding.MASKED if tokens.is_padded else Padding.NONE, Unpadded(count, count * width, *halves)
 
 
 def _relation(tensor: Tensor, batches: Sequence[Tokens]) -> Padding:
     return max(tokens.relation(tensor.shape) for tokens in batches)
 
 
-def _measure_at(values: Tensor, indices: Tensor, width: int) -> Any:
-    length, step = values.shape[1], max(1, _PIECE_ELEMENTS // width)
-    flat = values.view(-1, width) if values.is_contiguous() else None
-    parts: list[Any] = []
-    for start in range(0, len(indices), step):
-        piece = indices if len(indices) <= step else indices[start : start + step]
-        if flat is None:
-            gathered = values[piece // length, piece % length].reshape(-1, width)
-        else:
-            gathered = flat.index_select(0, piece)
-        parts.append(measure(gathered, per_sample=True)[1])
-    if not parts:
+def _measure_at(values: Tensor, flat: Tensor | None, indices: Tensor, width: int) -> Any:
+    if not (count := indices.numel()):
         return EMPTY
-    return merge(parts) if type(parts[0]) is bytes else torch.cat(parts)
+    step = max(1, _PIECE_ELEMENTS // width)
+    if count > step:
+        parts = [_measure_at(values, flat, piece, width) for piece in indices.split(step)]
+        return merge(parts) if type(parts[0]) is bytes else torch.cat(parts)
+    if flat is not None:
+        return measure(flat.index_select(0, indices), per_sample=True)[1]
+    length = values.shape[1]
+    return measure(values[indices // length, indices % length].reshape(-1, width), per_sample=True)[1]

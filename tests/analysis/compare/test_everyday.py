@@ -35,6 +35,7 @@ def padded(side, multiple=1):
 
 
 def packed(texts):
+    pytest.importorskip("transformers", "4.54", "an older sdpa does not keep packed texts apart")
     return transformers.DataCollatorWithFlattening()([{"input_ids": text} for text in texts])
 
 
@@ -151,10 +152,10 @@ class Encoder(nn.Module):
         return self.head(hidden.masked_fill(pad_mask[..., None], 0).sum(1))
 
 
-def by_hand(model, collate=RIGHT, parts=1, seed=0, called=None):
+def by_hand(model, collate=RIGHT, parts=1, seed=0, called=None, config="stats"):
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     torch.manual_seed(seed)
-    with hyperhooks.attach(config="stats") as run:
+    with hyperhooks.attach(config=config) as run:
         for step in range(2):
             for part in range(parts):
                 batch = collate(TEXTS[step * 8 : step * 8 + 8][part::parts])
@@ -199,6 +200,13 @@ def test_other_dropout_masks_are_nobodys_fault(other):
     comparison = hyperhooks.compare(by_hand(Encoder(0.1)), other())
     assert (comparison.equal, comparison.first_divergence.cause) == (False, "dropout")
     assert "Different dropout masks: step 0" in str(comparison) and "layer." not in headline(comparison)
+
+
+def test_operators_show_padding_and_other_masks_too():
+    comparison = hyperhooks.compare(*(by_hand(Encoder(), collate, config="ops") for collate in (LEFT, RIGHT)))
+    assert comparison.equal, str(comparison)
+    runs = [by_hand(Encoder(0.1), seed=seed, config="ops") for seed in (0, 1)]
+    assert hyperhooks.compare(*runs).first_divergence.cause == "dropout"
 
 
 def test_dropout_excuses_neither_what_comes_before_it_nor_the_same_masks():
