@@ -73,14 +73,18 @@ def test_without_one_name(name, usual, tmp_path):
         whole = usual("nothing", on_ranks)[title]
         assert scene["weights"] == whole["weights"], title
         assert bool(scene["alarms"]) <= bool(whole["alarms"]), (title, scene["alarms"])
+        # A hook that is lost before it has declared its check is listed under its own name.
+        undeclared = [
+            "skipped",
+            "".join(why for _, why in scene["checks"].values() if "hyperhooks uses" in why),
+        ]
+        now = {check: scene["checks"].get(check, undeclared) for check in whole["checks"]}
         changed = {
-            check: scene["checks"][check]
-            for check, (status, _) in whole["checks"].items()
-            if scene["checks"][check][0] != status
+            check: now[check] for check, (status, _) in whole["checks"].items() if now[check][0] != status
         }
         # Once a cause is out of sight, its symptom may fail another check.
         lost = {check: reason for check, (status, reason) in changed.items() if status == "skipped"}
-        assert all(lost.values()), (title, lost)
+        assert all(reason for status, reason in now.values() if status == "skipped"), title
         missed = [
             check
             for check, (status, _) in changed.items()
