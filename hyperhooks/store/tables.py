@@ -161,9 +161,8 @@ def _read_sealed(query: Query, schema: pa.Schema, path: Path) -> pa.Table:
         groups = [
             index for index in range(metadata.num_row_groups) if _wanted(metadata.row_group(index), query)
         ]
-        present = {
-            metadata.schema.column(index).path.partition(".")[0] for index in range(metadata.num_columns)
-        }
+        # Not from `metadata.schema`, whose reference cycle keeps every footer until the next collection.
+        present = SCHEMAS[query.table].names[: metadata.num_columns]
         names = [name for name in schema.names if name in present]
         table = file.read_row_groups(groups, names, use_threads=False)
     return query.filter(_checked(table, schema))
