@@ -76,6 +76,10 @@ def after_this_backward(callback: Callable[[], None]) -> None:
     _ENGINE.get().queue_callback(callback)
 
 
+def node_inputs(node: Node) -> list[Node]:
+    return [earlier for earlier, _ in node.next_functions if earlier is not None]
+
+
 def node_number(node: Node) -> int:
     return int(_number(node)())
 

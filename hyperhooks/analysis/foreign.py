@@ -27,7 +27,7 @@ class ForeignRun(Run):
     def __init__(self, path: Path, steps_by_rank: dict[int, list[int]]) -> None:
         self.path, self.format = path, paths.FORMAT
         self._folder, self._homes = Folder(path if path.is_dir() else path.parent), {}
-        self._steps_by_rank, self._progress = steps_by_rank, {}
+        self._steps_by_rank, self.progress = steps_by_rank, {}
         self.recorded_ranks = sorted(steps_by_rank)
         self.ranks = max(self.recorded_ranks) + 1
 

@@ -10,6 +10,7 @@ from hyperhooks._torch import Unavailable
 from hyperhooks._torch.modes import no_function_modes
 from hyperhooks._torch.tensors import version_of
 from hyperhooks.events import Param
+from hyperhooks.sampling import spread
 from hyperhooks.tensors.unwrap import local, readable, unobserved
 
 _WITNESSES = 4
@@ -54,16 +55,18 @@ class Sample:
 
 
 def spread_over(parameters: Sequence[Param]) -> list[Param]:
-    last = len(parameters) - 1
-    places = range(_WITNESSES if parameters else 0)
-    return list(dict.fromkeys(parameters[last * index // (_WITNESSES - 1)] for index in places))
+    return list(dict.fromkeys(spread(parameters, _WITNESSES)))
 
 
-def writes_to(tensor: torch.Tensor | None) -> int:
-    """How often it has been changed in place, as far as torch counts."""
+def writes_to(parameters: Sequence[Param]) -> list[int]:
+    """How often each has been changed in place, as far as torch counts."""
+    with no_function_modes():
+        return [_writes(param.tensor) for param in parameters]
+
+
+def _writes(tensor: torch.Tensor | None) -> int:
     try:
-        with no_function_modes():
-            return 0 if tensor is None else version_of(tensor)
+        return 0 if tensor is None else version_of(tensor)
     except (Unavailable, RuntimeError):  # an inference tensor has no count
         return 0  # the samples still tell
 
@@ -72,14 +75,11 @@ class WeightWitness:
     def __init__(self, parameters: Sequence[Param]) -> None:
         self.parameters = parameters
         self._samples = {param: Sample(param.tensor) for param in spread_over(parameters)}
-        self._versions = self._read_versions()
-
-    def _read_versions(self) -> list[int]:
-        return [writes_to(param.tensor) for param in self.parameters]
+        self._versions = writes_to(self.parameters)
 
     def moved(self) -> bool:
         if any(type(param.tensor) is torch.Tensor and not param.tensor.is_leaf for param in self._samples):
             return False  # `functional_call` has put other weights in their place for one call
-        return self._versions != self._read_versions() or any(
+        return self._versions != writes_to(self.parameters) or any(
             sample.differs(param.tensor) for param, sample in self._samples.items()
         )

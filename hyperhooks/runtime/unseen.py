@@ -61,7 +61,7 @@ class _LastUpdate:
     def __init__(self, optimizer: Optimizer, parameters: Sequence[Param], sampled: bool) -> None:
         self.time = time.monotonic()
         self._parameters = spread_over(parameters)
-        self._writes = [writes_to(param.tensor) for param in self._parameters]
+        self._writes = writes_to(self._parameters)
         self._weights = _Weights(self._parameters) if sampled else None
         self._gradients = [Sample(param.gradient) for param in self._parameters] if sampled else []
         count = _step_count(optimizer) if sampled else None
@@ -73,9 +73,7 @@ class _LastUpdate:
 
     def writes_since(self) -> int:
         """To most of the weights. A replayed graph counts none."""
-        counts = sorted(
-            writes_to(p.tensor) - old for p, old in zip(self._parameters, self._writes, strict=True)
-        )
+        counts = sorted(now - old for now, old in zip(writes_to(self._parameters), self._writes, strict=True))
         return counts[(len(counts) - 1) // 2] if counts else 0
 
     def was_followed_by_steps(self) -> bool:

@@ -44,6 +44,10 @@ def note_file(name: str) -> str:
     return f"{NOTES}/{file_name(name, NOTE_SUFFIX)}"
 
 
+def artifact_file(name: str) -> str:
+    return f"{ARTIFACTS}/{file_name(name, ARTIFACT_SUFFIX)}"
+
+
 def plain_name(file: str, suffix: str) -> str:
     return unquote(file.removesuffix(suffix))
 

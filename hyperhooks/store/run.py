@@ -92,7 +92,7 @@ class Run:
         self.path = path
         self._folder = Folder(path)
         self._homes = _rank_folders(path)
-        self._progress: dict[int, Progress] = {}
+        self.progress: dict[int, Progress] = {}
         self.format = max(map(self._open_rank, self._homes), default=paths.FORMAT)
         if self.format > paths.FORMAT:
             raise InputError(
@@ -117,16 +117,12 @@ class Run:
                 name, lambda data: (documents.parse_progress(data), documents.parse_lengths(data))
             )
             if found is not None:
-                self._progress[rank], lengths = found
+                self.progress[rank], lengths = found
                 folder.lengths |= {f"{home}/{file}": length for file, length in lengths.items()}
                 if found[0].status in _CLOSED:
                     folder.closed.add(home)
                 break
         return max(stated, 2) if home in folder.checksummed else stated
-
-    @property
-    def progress(self) -> dict[int, Progress]:
-        return self._progress
 
     @property
     def steps(self) -> int:
@@ -238,7 +234,7 @@ class Run:
 
     def artifact(self, name: str, rank: int = 0) -> Artifact:
         """Saved tensors and their metadata. Raises InputError if they are absent or damaged."""
-        file = f"{paths.rank_folder(rank)}/{paths.ARTIFACTS}/{paths.file_name(name, paths.ARTIFACT_SUFFIX)}"
+        file = f"{paths.rank_folder(rank)}/{paths.artifact_file(name)}"
         found = self._folder.read_whole(file, read_safetensors)
         if found is None:
             raise InputError(

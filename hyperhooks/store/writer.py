@@ -196,7 +196,7 @@ class RunWriter:
     ) -> bool:
         parts = artifacts.encode(tensors, notes)
         size = sum(map(len, parts))
-        file = f"{paths.ARTIFACTS}/{paths.file_name(name, paths.ARTIFACT_SUFFIX)}"
+        file = paths.artifact_file(name)
         if not required and self._artifact_bytes + size > self.artifact_budget:
             return False
         if not paths.reserve(self._home / file):
@@ -219,9 +219,8 @@ class RunWriter:
         with _held(self._flushing):
             if not self._stop.is_set():
                 self._write_waiting()
-                news = (self._progress, self._files.lengths) != (
-                    self._written_progress,
-                    self._written_lengths,
+                news = (
+                    self._progress != self._written_progress or self._files.lengths != self._written_lengths
                 )
                 if news or time.time() - self._beat > HEARTBEAT_SECONDS:
                     self._write_progress()

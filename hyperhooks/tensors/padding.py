@@ -120,7 +120,8 @@ def tokens_of(fields: Mapping[str, Any]) -> list[Tokens]:
         labels: Any = fields.get("labels")
         is_target_text = is_tensor(labels) and not labels.is_nested and not labels.is_floating_point()
         if found and is_target_text and all(real.shape != labels.shape for real in found):
-            found += [grid != _IGNORED_LABEL for grid in [_grid(labels)] if grid is not None]
+            grid = _grid(labels)
+            found += [] if grid is None else [grid != _IGNORED_LABEL]
     return [_with_positions(real, position_ids) for real in found]
 
 
@@ -141,7 +142,7 @@ def measure_tokens(
         if is_plain and (view := tokens.by_token(tensor, not of_operator)) is not None
     ]
     if not fitting:
-        return _relation(tensor, batches), None
+        return max(tokens.relation(tensor.shape) for tokens in batches), None
     tokens, view = fitting[0]
     is_ambiguous = fitting[1:] and any(not np.array_equal(other.real, tokens.real) for other, _ in fitting)
     width = view.numel() // tokens.real.size
@@ -153,10 +154,6 @@ def measure_tokens(
     flat = values.view(-1, width) if values.is_contiguous() else None
     halves = _measure_at(values, flat, plus, width), _measure_at(values, flat, minus, width)
     return Padding.MASKED if tokens.is_padded else Padding.NONE, Unpadded(count, count * width, *halves)
-
-
-def _relation(tensor: Tensor, batches: Sequence[Tokens]) -> Padding:
-    return max(tokens.relation(tensor.shape) for tokens in batches)
 
 
 def _measure_at(values: Tensor, flat: Tensor | None, indices: Tensor, width: int) -> Any:

@@ -58,7 +58,7 @@ def _start() -> None:
             f"hyperhooks: it cannot start ({error!r}), so nothing is checked. Training goes on.",
             file=sys.stderr,
         )
-        from hyperhooks.wiring.exit_status import exit_with_failure
-
         if "strict" in os.environ["HYPERHOOKS"].lower():
+            from hyperhooks.wiring.exit_status import exit_with_failure
+
             atexit.register(exit_with_failure)

@@ -19,7 +19,7 @@ _MOST_MARKS = 64
 
 
 def _note(rank: int, name: str) -> str:
-    return f"{paths.rank_folder(rank)}/{paths.NOTES}/{paths.file_name(name, paths.NOTE_SUFFIX)}"
+    return f"{paths.rank_folder(rank)}/{paths.note_file(name)}"
 
 
 def _parse_index(data: Any) -> list[tuple[int, list[int]]]:

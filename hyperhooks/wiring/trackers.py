@@ -39,7 +39,7 @@ class TrackerHook(Hook):
         self._couriers: dict[str, Courier] = {}
         self._findings: list[Finding] = []
         self._values: dict[str, float] = {}
-        self._verdicts: dict[Courier, Verdict | None] = {}
+        self._verdicts: dict[Courier, Verdict] = {}
         self._unsent: Point | None = None
         self._is_due = True
         self._next_look = 0.0
@@ -112,8 +112,10 @@ class TrackerHook(Hook):
 
     def _send_verdict(self) -> bool:
         """On each change, since the script may finish its tracker's run before we end. True if it did."""
+        if not self._couriers:
+            return False
         collector = self._collector
-        verdict = collector.verdict if self._couriers else None
+        verdict = collector.verdict
         late = [courier for courier in self._couriers.values() if self._verdicts.get(courier) is not verdict]
         for courier in late:
             self._verdicts[courier] = verdict

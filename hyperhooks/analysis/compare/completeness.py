@@ -24,12 +24,12 @@ def refuse_one_run_twice(a: Run, b: Run) -> None:
 
 def doubts(runs: Sequence[Run], steps: Sequence[set[int]]) -> Iterator[str]:
     """`steps` are those that each run has recorded."""
+    # A step that was cut off has some numbers too, so the steps that were completed count.
+    reached = [min(found, default=0) + run.steps for found, run in zip(steps, runs, strict=True)]
     for side, (run, other) in enumerate((runs, runs[::-1])):
         name, ending = "AB"[side], _ENDINGS.get(run.status, f"was {run.status}")
-        for lapse in run.lapses[:_LISTED] if run.lapses != [NO_TRAINING] else ():  # one pass can be compared
-            yield f"In {name}, {lapse.message}."
-        # A step that was cut off has some numbers too, so the steps that were completed count.
-        reached = [min(found, default=0) + each.steps for found, each in zip(steps, runs, strict=True)]
+        if (lapses := run.lapses) != [NO_TRAINING]:  # one pass can be compared
+            yield from (f"In {name}, {lapse.message}." for lapse in lapses[:_LISTED])
         stopped_short = reached[side] < reached[1 - side]
         both_broke_off = run.status == "failed" and other.status != "finished"
         if run.status not in ("finished", "unknown") and (stopped_short or both_broke_off):

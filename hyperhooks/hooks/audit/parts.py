@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from hyperhooks.events import Param, Root
 from hyperhooks.hooks.naming import count_of
-
-Item = TypeVar("Item")
+from hyperhooks.sampling import spread
 
 
 @dataclass
@@ -88,13 +87,6 @@ def size_of(parameters: Iterable[Param]) -> int:
 def in_train_mode(parameters: Iterable[Param]) -> bool:
     """Whether any of their modules is."""
     return any(owner.training for param in parameters if (owner := param.owner()) is not None)
-
-
-def spread(items: Sequence[Item], most: int) -> list[Item]:
-    """At most so many of them, evenly spaced, with the first and the last."""
-    if len(items) <= most:
-        return list(items)
-    return [items[(len(items) - 1) * index // (most - 1)] for index in range(most)]
 
 
 def shapes_of(parameters: Iterable[Param]) -> list[tuple[int, ...]]:

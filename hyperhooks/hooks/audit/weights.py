@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from hyperhooks.events import Param
-from hyperhooks.hooks.audit.parts import spread
+from hyperhooks.sampling import spread
 from hyperhooks.tensors import tensor_stats
 
 

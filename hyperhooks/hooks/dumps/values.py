@@ -27,8 +27,7 @@ def raw_tensor(tensor: Tensor) -> RawTensor | None:
 
 def saved_sentence(what: str, artifact: str, context: Context) -> str:
     """Every finding that saves values says so, since people attach run directories to bug reports."""
-    file = paths.file_name(artifact, paths.ARTIFACT_SUFFIX)
-    place = f"{paths.rank_folder(context.run.rank)}/{paths.ARTIFACTS}/{file}"
+    place = f"{paths.rank_folder(context.run.rank)}/{paths.artifact_file(artifact)}"
     return f"Saved: the values of {what}, in {place} of the run directory."
 
 

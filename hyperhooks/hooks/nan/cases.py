@@ -196,13 +196,16 @@ class Cases:
             may_be_overflow and self._skipped_overflows < _SKIPPED_OVERFLOWS_ALLOWED
         )
 
+    def _latest_norms(self) -> list[dict[str, float]]:
+        return [{"step": step, "norm": norm} for step, norm in self.history]
+
     def _finding(self, case: _Case, fate: Fate, context: Context, taped_steps: int = 0) -> Finding:
         run, origin = context.run, case.origin
         facts: dict[str, Any] = {
             "loss": case.loss,
             "micro": case.segment.micro if case.segment else run.micro,
+            "gradient_norms": self._latest_norms(),
         }
-        facts["gradient_norms"] = [{"step": number, "norm": norm} for number, norm in self.history]
         if origin.taint is None and not case.bad_loss and case.norms is not None:
             bad = [param.name for param, norm in case.norms.by_parameter.items() if not math.isfinite(norm)]
             facts["nearest_parameter"] = bad[-1] if bad else None
@@ -237,8 +240,8 @@ class Cases:
 
     def report_ruin(self, ruin: Ruin | None, context: Context) -> None:
         if ruin is not None:
-            history = [{"step": number, "norm": norm} for number, norm in self.history]
-            finding = wording.finding_for(ruin.origin, False, {**ruin.facts, "gradient_norms": history})
+            facts = {**ruin.facts, "gradient_norms": self._latest_norms()}
+            finding = wording.finding_for(ruin.origin, False, facts)
             segments = self._search.tape.segments
             context.report(
                 self._evidence.keep(replace(finding, step=ruin.step), ruin.origin, segments, context), CHECK

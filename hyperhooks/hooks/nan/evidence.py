@@ -66,8 +66,10 @@ class Evidence:
         call = origin.taint.birth.call if origin.taint is not None else None
         metadata = {"event": json.dumps(event)}
         tensors: dict[str, Tensor] = {}
-        if call is not None and sum(map(size_in_bytes, call.encode()[1].values())) <= self._most_bytes:
-            metadata["call"], tensors = call.encode()
+        if call is not None:
+            encoded, inputs = call.encode()
+            if sum(map(size_in_bytes, inputs.values())) <= self._most_bytes:
+                metadata["call"], tensors = encoded, inputs
         room, left_out = self._most_bytes - sum(map(size_in_bytes, tensors.values())), []
         for segment in segments:
             for kept in (kept for kept in segment.kept if kept.path):

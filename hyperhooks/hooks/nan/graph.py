@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from hyperhooks._torch.autograd import Node, is_custom, node_number, saved_names, saved_tensor
+from hyperhooks._torch.autograd import Node, is_custom, node_inputs, node_number, saved_names, saved_tensor
 from hyperhooks.events import Call, GradientNorms
 from hyperhooks.events.operators import LOSS_CODE
 from hyperhooks.hooks.nan.tape import address_of
@@ -41,10 +41,6 @@ class Sighting(NamedTuple):
     """No node of the graph made that tensor."""
 
 
-def _inputs(node: Node) -> list[Node]:
-    return [maker for maker, _ in node.next_functions if maker is not None]
-
-
 def _is_leaf(node: Node) -> bool:
     return type(node).__name__ == "AccumulateGrad"
 
@@ -53,7 +49,7 @@ def _upstream(root: Node, passes: Callable[[Node], bool] = lambda node: True) ->
     """`root` and the nodes that feed it, in the order of the forward pass."""
     found, waiting = {root}, [root]
     while waiting:
-        fresh = {maker for maker in _inputs(waiting.pop()) if maker not in found and passes(maker)}
+        fresh = {maker for maker in node_inputs(waiting.pop()) if maker not in found and passes(maker)}
         found |= fresh
         waiting += fresh
     return sorted(found, key=lambda node: -1 if _is_leaf(node) else node_number(node))
@@ -120,7 +116,7 @@ def after_backward(loss: Tensor, norms: GradientNorms, calls: Sequence[Call]) ->
         if _is_leaf(node) and id(node.variable) in is_finite:
             reach[node] = 1 if is_finite[id(node.variable)] else 2 << all_bad.bit_count()
             all_bad |= reach[node] & ~1
-        for leaves in (reach.get(maker, 0) for maker in _inputs(node)):
+        for leaves in (reach.get(maker, 0) for maker in node_inputs(node)):
             reach[node] |= leaves
             spoils[node] |= 0 if leaves & 1 else leaves
     suspects = _ranked([node for node in reversed(spoils) if spoils[node] == all_bad], calls)

@@ -33,10 +33,6 @@ def _children(module: nn.Module, name: str) -> Children:
     return [(prefix + key, unwrap(child)) for key, child in unwrap(module).named_children()]
 
 
-def _has_parameters(module: nn.Module) -> bool:
-    return has_parameters(module)
-
-
 def _build(module: nn.Module) -> tuple[object, ...]:
     return type(module), tuple(
         (tuple(tensor.shape), tensor.requires_grad) for tensor in parameters_in(module)
@@ -47,7 +43,7 @@ def _blocks(
     module: nn.Module, name: str, choose: Callable[[nn.Module, Children], Children]
 ) -> Iterator[tuple[str, nn.Module]]:
     """The outermost, so that the experts inside a block are none."""
-    children = [pair for pair in _children(module, name) if _has_parameters(pair[1])]
+    children = [pair for pair in _children(module, name) if has_parameters(pair[1])]
     chosen = dict(choose(unwrap(module), children))
     inner = {key: list(_blocks(child, key, choose)) for key, child in children}
     all_unlike = len(set(map(_build, chosen.values()))) == len(chosen)
@@ -91,4 +87,4 @@ def _others(module: nn.Module, name: str, blocks: dict[str, nn.Module]) -> Itera
         if any(is_under(block, key) for block in blocks) or isinstance(child, (nn.ModuleList, nn.ModuleDict)):
             yield from _others(child, key, blocks)
         else:
-            yield key, _has_parameters(child)
+            yield key, has_parameters(child)

@@ -64,15 +64,12 @@ class FirstScreen:
         }
         is_clean = run.status == "finished" and self.checks["passed"] and not self.positions
         alarms = [finding for finding in ordered if finding.is_alarm]
-        self.tone = (
-            alarms[0].severity.value
-            if alarms
-            else "warning"
-            if self.lapses
-            else "passed"
-            if is_clean
-            else "info"
-        )
+        if alarms:
+            self.tone = alarms[0].severity.value
+        elif self.lapses:
+            self.tone = "warning"
+        else:
+            self.tone = "passed" if is_clean else "info"
 
     def _by_code(self) -> list[list[Card]]:
         """One code that recurs cannot crowd out the others."""

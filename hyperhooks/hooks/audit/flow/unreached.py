@@ -29,9 +29,10 @@ from hyperhooks.findings import Finding
 from hyperhooks.hooks.audit.deep_check import DeepCheck, hidden_gradients
 from hyperhooks.hooks.audit.flow import no_gradient, tower
 from hyperhooks.hooks.audit.flow.evidence import Evidence
-from hyperhooks.hooks.audit.parts import parts_of, shapes_of, spread
+from hyperhooks.hooks.audit.parts import parts_of, shapes_of
 from hyperhooks.hooks.audit.weights import Checksums, checksum
 from hyperhooks.hooks.gradient_groups import NO_GRADIENT
+from hyperhooks.sampling import spread
 
 _UPDATES_AT_END = 2
 _UPDATES_TO_PROVE = 8

@@ -10,13 +10,13 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module, Parameter
 
+from hyperhooks._torch.autograd import node_inputs
 from hyperhooks._torch.modules import parameters_in, parts_in
 from hyperhooks.collector.context import Context
 from hyperhooks.events import AfterUpdate, BackwardEnd, Detail, Mode, ModuleCall, Root, RunEnd, Wake
 from hyperhooks.events.optimizers import held_ids
 from hyperhooks.events.source import source_line
 from hyperhooks.findings import Code, Finding, Severity
-from hyperhooks.hooks.audit.data.evidence import graph
 from hyperhooks.hooks.audit.deep_check import DeepCheck
 from hyperhooks.hooks.audit.parts import at, listed
 from hyperhooks.hooks.audit.weights import checksum
@@ -41,7 +41,7 @@ def _parameter_behind(tensor: Tensor) -> Parameter | None:
     if node is None:
         return None
     for _ in range(_MOST_CONVERSIONS):
-        inputs = graph.inputs(node)
+        inputs = node_inputs(node)
         if len(inputs) != 1:
             break
         node = inputs[0]

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from hyperhooks._torch.autograd import is_custom, result_shape, saved_names, saved_tensor
+from hyperhooks._torch.autograd import is_custom, node_inputs, result_shape, saved_names, saved_tensor
 from hyperhooks.collector.context import Context
 from hyperhooks.events import BackwardStart
 from hyperhooks.findings import Code, Severity
@@ -52,15 +52,15 @@ def _plainly_summed(nodes: list[Node]) -> Iterator[Node]:
     for node in nodes:
         if node in reached:
             yield node
-            inner = [result_shape(earlier) for earlier in graph.inputs(node)]
+            inner = [result_shape(earlier) for earlier in node_inputs(node)]
             if all(_size(shape) <= 1 for shape in inner) or (
                 graph.kind(node) in _PLAIN and not _weights_pairs(node)
             ):
-                reached.update(graph.inputs(node))
+                reached.update(node_inputs(node))
 
 
 def _weights_pairs(node: Node) -> bool:
-    if graph.kind(node) != "Mul" or len(graph.inputs(node)) > 1:
+    if graph.kind(node) != "Mul" or len(node_inputs(node)) > 1:
         return False
     weights = saved_tensor(node, "other" if node.next_functions[0][0] is not None else "self")
     return weights is not None and weights.dim() > 1 and weights.numel() == _size(result_shape(node))
@@ -90,7 +90,7 @@ def _constant_shape(node: Node, own: Shape, place: Place | None) -> Shape | None
 
 def _is_outer_difference(node: Node, nodes: list[Node]) -> bool:
     """A subtraction saves no operand, but its square shows whether both were vectors."""
-    users = (user for user in nodes if graph.kind(user) in ("Pow", "Abs") and node in graph.inputs(user))
+    users = (user for user in nodes if graph.kind(user) in ("Pow", "Abs") and node in node_inputs(user))
     difference = plain(next((saved_tensor(user, "self") for user in users), None))
     if difference is None or difference.dim() != 2 or len(difference) != difference.shape[1]:
         return False
@@ -112,7 +112,7 @@ def _pairing(seen: Pass, node: Node, nodes: list[Node]) -> Pairing | None:
     operands = _operands(node)
     if not operands or (own := operands[0][1]) is None or _size(own) < 2:
         return None
-    result = result_shape(graph.inputs(node)[0] if graph.kind(node) in _LIBRARY_LOSSES else node)
+    result = result_shape(node_inputs(node)[0] if graph.kind(node) in _LIBRARY_LOSSES else node)
     other = operands[1][1] if len(operands) > 1 else _constant_shape(node, own, seen.place_of(node))
     if other is None and not seen.watched and _is_outer_difference(node, nodes):
         other = own[:1] if len(own) == 2 else (*own, 1)
@@ -123,7 +123,7 @@ def _is_mistake(seen: Pass, pairing: Pairing) -> bool:
     node, own, other = pairing.node, pairing.prediction, pairing.target
     operands, place = _operands(node), seen.place_of(node)
     # The losses of torch expand their arguments, and arithmetic does not.
-    library = graph.kind(node) in _LIBRARY_LOSSES or graph.kind(graph.inputs(node)[0]) == "Expand"
+    library = graph.kind(node) in _LIBRARY_LOSSES or graph.kind(node_inputs(node)[0]) == "Expand"
     if library and seen.watched and (place is None or own not in place.shapes):
         return False  # the user's own code expanded it
     if graph.kind(operands[0][0]) == "Unsqueeze" and (len(own) == len(other) or not seen.watched):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hyperhooks._torch.autograd import is_custom
+from hyperhooks._torch.autograd import is_custom, node_inputs
 from hyperhooks.collector.context import Context
 from hyperhooks.events import BackwardEnd
 from hyperhooks.findings import Code, Severity
@@ -28,9 +28,9 @@ _KEEPS_RANGE = graph.REORDERS | {"Mean", "Stack", "Cat", "NativeDropout"}
 
 def _squash(seen: Pass, loss: Node) -> tuple[str, Place | None] | None:
     """What made the loss's scores into probabilities, and where."""
-    path = [*graph.chain(graph.inputs(loss)[0], _KEEPS_RANGE)]
+    path = [*graph.chain(node_inputs(loss)[0], _KEEPS_RANGE)]
     maker = path[-1]
-    if graph.kind(maker) == "Exp" and graph.kind(graph.origin(graph.inputs(maker)[0])) == "LogSoftmax":
+    if graph.kind(maker) == "Exp" and graph.kind(graph.origin(node_inputs(maker)[0])) == "LogSoftmax":
         return "softmax", None
     if graph.kind(maker) in _SQUASHES:
         return _SQUASHES[graph.kind(maker)], seen.place_of(maker)
@@ -44,7 +44,7 @@ class Probabilities(PassCheck):
     checks = ("logits",)
 
     def judge(self, seen: Pass, event: BackwardEnd, context: Context) -> None:
-        losses = [node for node in seen.nodes if graph.kind(node) in _LOSSES and graph.inputs(node)]
+        losses = [node for node in seen.nodes if graph.kind(node) in _LOSSES and node_inputs(node)]
         for loss in losses:
             if found := _squash(seen, loss):
                 self._report(seen, loss, *found, context)

@@ -10,8 +10,9 @@ from hyperhooks.events.model import is_under
 from hyperhooks.findings import Code, Severity
 from hyperhooks.hooks.audit.deep_check import DeepCheck
 from hyperhooks.hooks.audit.mode.layers import keeps_statistics
-from hyperhooks.hooks.audit.parts import Part, ancestors, listed, parts_of, shapes_of, spread
+from hyperhooks.hooks.audit.parts import Part, ancestors, listed, parts_of, shapes_of
 from hyperhooks.hooks.audit.weights import Checksums, checksum
+from hyperhooks.sampling import spread
 
 FROZEN_STATISTICS = Code(
     "frozen-batchnorm-updates",

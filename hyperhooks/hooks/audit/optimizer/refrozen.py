@@ -11,8 +11,9 @@ from hyperhooks.events.optimizers import held_by
 from hyperhooks.findings import Code, Severity
 from hyperhooks.hooks.audit.deep_check import hidden_gradients
 from hyperhooks.hooks.audit.optimizer.holdings import gradient_of, name_of, source_of
-from hyperhooks.hooks.audit.parts import listed, parts_of, spread
+from hyperhooks.hooks.audit.parts import listed, parts_of
 from hyperhooks.hooks.naming import common_module, count_of
+from hyperhooks.sampling import spread
 
 REFROZEN = Code(
     "adapter-refrozen",

@@ -13,7 +13,8 @@ from hyperhooks.collector.context import Context
 from hyperhooks.events import AfterUpdate, BeforeUpdate, Hook, Param, Wake
 from hyperhooks.findings import Code, Severity
 from hyperhooks.hooks.audit.optimizer.holdings import name_of, rate_of, source_of
-from hyperhooks.hooks.audit.parts import listed, spread
+from hyperhooks.hooks.audit.parts import listed
+from hyperhooks.sampling import spread
 from hyperhooks.tensors.unwrap import PLAIN_TYPES, dtype_name, local
 
 ROUNDS_AWAY = Code(

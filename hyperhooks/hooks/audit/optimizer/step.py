@@ -17,8 +17,9 @@ from hyperhooks.events.run import OptimizerFacts
 from hyperhooks.findings import Code, Finding, Severity
 from hyperhooks.hooks.audit.optimizer.call_site import may_read_gradients
 from hyperhooks.hooks.audit.optimizer.holdings import gradient_of, name_of, parameters_among
-from hyperhooks.hooks.audit.parts import about, describe, spread
+from hyperhooks.hooks.audit.parts import about, describe
 from hyperhooks.hooks.audit.weights import Checksums
+from hyperhooks.sampling import spread
 from hyperhooks.tensors.unwrap import local
 
 MISSING_STEP = Code(

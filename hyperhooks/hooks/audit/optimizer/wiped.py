@@ -24,8 +24,9 @@ from hyperhooks.findings import Code, Finding, Severity
 from hyperhooks.hooks.audit.deep_check import DeepCheck, hidden_gradients
 from hyperhooks.hooks.audit.optimizer.call_site import CallSite, may_read_gradients
 from hyperhooks.hooks.audit.optimizer.holdings import gradient_norms, gradient_of, name_of
-from hyperhooks.hooks.audit.parts import about, at, describe, spread
+from hyperhooks.hooks.audit.parts import about, at, describe
 from hyperhooks.hooks.audit.weights import checksum
+from hyperhooks.sampling import spread
 
 GRADIENTS_WIPED = Code(
     "gradients-wiped",

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 
+from hyperhooks._torch.autograd import node_inputs
+
 Node = Any
 
 RESHAPES = frozenset(
@@ -27,10 +29,6 @@ def kind(node: Node) -> str:
     return _kind(type(node).__name__)
 
 
-def inputs(node: Node) -> list[Node]:
-    return [earlier for earlier, _ in node.next_functions if earlier is not None]
-
-
 def signed(number: int) -> int:
     """Nodes give their saved integers without a sign."""
     return number - (1 << 64) if number >= 1 << 63 else number
@@ -42,7 +40,7 @@ def loss_nodes(outputs: Iterable[Any]) -> list[Node]:
     queue = list(found)
     for node in queue:
         if len(queue) < _MOST_NODES and kind(node) not in LAYERS:
-            fresh = [earlier for earlier in dict.fromkeys(inputs(node)) if earlier not in found]
+            fresh = [earlier for earlier in dict.fromkeys(node_inputs(node)) if earlier not in found]
             found.update(dict.fromkeys(fresh))
             queue += fresh
     return queue
@@ -52,7 +50,7 @@ def chain(node: Node, through: frozenset[str]) -> Iterator[Node]:
     """The node and what it is made from, up to and with the first node that is not one of `through`."""
     for _ in range(32):
         yield node
-        earlier = inputs(node)
+        earlier = node_inputs(node)
         if kind(node) not in through or not earlier:
             return
         # Addmm takes the bias first.

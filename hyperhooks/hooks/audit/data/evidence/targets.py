@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hyperhooks._torch.autograd import result_shape, saved_setting, saved_tensor
+from hyperhooks._torch.autograd import node_inputs, result_shape, saved_setting, saved_tensor
 from hyperhooks.hooks.audit.data.evidence import graph
 from hyperhooks.hooks.audit.data.evidence.graph import Node
 from hyperhooks.hooks.audit.data.evidence.record import Pass, Place, Tokens
@@ -54,14 +54,14 @@ def read_targets(seen: Pass, nodes: list[Node]) -> list[Targets]:
 
 def _is_class_loss(node: Node) -> bool:
     if graph.kind(node) == "Gather":
-        return graph.kind(graph.origin(graph.inputs(node)[0])) == "LogSoftmax"
+        return graph.kind(graph.origin(node_inputs(node)[0])) == "LogSoftmax"
     return graph.kind(node) in ("NllLoss", "NllLoss2D")
 
 
 def _read_loss(seen: Pass, node: Node) -> Targets | None:
     gathered = graph.kind(node) == "Gather"
     values = integers(saved_tensor(node, "index" if gathered else "target"))
-    if values is None or not graph.inputs(node):
+    if values is None or not node_inputs(node):
         return None
     values = values.ravel()
     ignored = None if gathered else graph.signed(saved_setting(node, "ignore_index"))
@@ -69,7 +69,7 @@ def _read_loss(seen: Pass, node: Node) -> Targets | None:
     if not gathered and (weight := plain(saved_tensor(node, "weight"))) is not None:
         counted &= (weight != 0).cpu().numpy()[values.clip(0, len(weight) - 1)]
     place = seen.place_of(node) or Place(seen.source)
-    targets = Targets(values, counted, place, ignored, _slices(graph.inputs(node)[0]))
+    targets = Targets(values, counted, place, ignored, _slices(node_inputs(node)[0]))
     if gathered or saved_setting(node, "reduction") == 0:
         node.register_prehook(lambda gradients: setattr(targets, "gradient", gradients[0]))
     return targets
