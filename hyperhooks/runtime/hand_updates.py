@@ -11,30 +11,18 @@ from hyperhooks._torch.modes import no_function_modes
 from hyperhooks._torch.tensors import version_of
 from hyperhooks.events import Param
 from hyperhooks.sampling import spread
-from hyperhooks.tensors.unwrap import local, readable, unobserved
+from hyperhooks.tensors.samples import sample
+from hyperhooks.tensors.unwrap import unobserved
 
 _WITNESSES = 4
 _MOST_ELEMENTS = 4096
-
-
-def _sample(tensor: torch.Tensor | None) -> torch.Tensor | None:
-    with unobserved():
-        if tensor is None or tensor.layout is not torch.strided:
-            return None
-        values = readable(local(tensor))
-        if type(values) is not torch.Tensor:
-            return None
-        while values.numel() > _MOST_ELEMENTS and not values.is_contiguous() and values.dim() > 1:
-            values = values[0]
-        values = values.reshape(-1)
-        return values[:: max(1, values.numel() // _MOST_ELEMENTS)].clone()
 
 
 class Sample:
     """A few values of a tensor, since `p.data -= ...` leaves no other trace. Comparing them is a sync."""
 
     def __init__(self, tensor: torch.Tensor | None) -> None:
-        self._values = _sample(tensor)
+        self._values = sample(tensor, _MOST_ELEMENTS)
 
     def _differs(self, now: torch.Tensor | None) -> bool:
         before = self._values
@@ -45,11 +33,11 @@ class Sample:
             return alike and not before.view(torch.uint8).equal(now.view(torch.uint8))
 
     def differs(self, tensor: torch.Tensor | None) -> bool:
-        return self._differs(_sample(tensor))
+        return self._differs(sample(tensor, _MOST_ELEMENTS))
 
     def was_refilled(self, gradient: torch.Tensor | None) -> bool:
         """Whether it has new values, and has not just been zeroed."""
-        now = _sample(gradient)
+        now = sample(gradient, _MOST_ELEMENTS)
         with unobserved():
             return now is not None and self._differs(now) and bool(now.ne(0).any())
 
