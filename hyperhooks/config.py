@@ -66,6 +66,13 @@ def _as_list(value: Any) -> Any:
     return [] if value is None else [value] if isinstance(value, (str, Mapping)) else value
 
 
+def _as_plugins(value: Any) -> Any:
+    """Names from a file; from code, also rules and hooks themselves."""
+    if isinstance(value, str):
+        return [name for name in items_of(value) if name]
+    return list(value) if isinstance(value, (list, tuple)) else [] if value is None else [value]
+
+
 def _lower(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
@@ -120,6 +127,7 @@ class Settings(Section):
     findings: list[Rule] = []
     contract: ContractSection | None = None
     gradients: Names = []
+    plugins: Annotated[list[Any], BeforeValidator(_as_plugins)] = []
     mixture: MixtureSection | None = None
     trackers: Annotated[list[Annotated[str, AnyCase]], BeforeValidator(_as_list)] | None = None
 
@@ -170,7 +178,9 @@ class Settings(Section):
         return "error" if self.strict or "strict" in self.presets else None
 
     def to_json(self) -> dict[str, Any]:
-        return {name: _plain(getattr(self, name)) for name in sorted(self.model_fields_set - {"dir"})}
+        return {
+            name: _plain(getattr(self, name)) for name in sorted(self.model_fields_set - {"dir", "plugins"})
+        }
 
 
 def _plain(value: Any) -> Any:

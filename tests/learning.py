@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import hyperhooks
-from hyperhooks.wiring.features.audit_learning import CHECKS
+from hyperhooks.rules import rules_of
 
 STEPS = 12
 
@@ -66,13 +66,14 @@ def _weights(model):
 
 def audit(script, *arguments, defaults=False):
     """Run `script` under these checks, or under all. A model that it returns must end as if unwatched."""
-    hooks = None if defaults else [check() for check in CHECKS]
+    rules = [rule for family in ("optimizer", "flow", "mode") for rule in rules_of(family)]
+    chosen = {} if defaults else {"hooks": [], "config": {"plugins": rules}}
     torch.manual_seed(0)
     # Naming an optimizer spares the search for those of earlier tests.
     unused = torch.optim.SGD([torch.zeros(1)])
     with (
         tempfile.TemporaryDirectory() as folder,
-        hyperhooks.attach(optimizer=unused, hooks=hooks, dir=folder) as run,
+        hyperhooks.attach(optimizer=unused, dir=folder, **chosen) as run,
     ):
         del unused
         model = script(*arguments)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
+import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from types import FrameType
@@ -72,12 +74,51 @@ def in_function_forward() -> bool:
     return not (is_outside_function() or torch.is_inference_mode_enabled())
 
 
+def is_checkpointing() -> bool:
+    """Whether the running `autograd.Function` only runs ordinary code now, and again in backward."""
+    frame = running_function()
+    return frame is not None and "checkpoint" in str(frame.f_globals.get("__name__"))
+
+
 def after_this_backward(callback: Callable[[], None]) -> None:
     _ENGINE.get().queue_callback(callback)
 
 
 def node_inputs(node: Node) -> list[Node]:
     return [earlier for earlier, _ in node.next_functions if earlier is not None]
+
+
+def is_leaf_node(node: Node) -> bool:
+    """Whether it only accumulates the gradient of its `variable`."""
+    return type(node).__name__ == "AccumulateGrad"
+
+
+def nodes_behind(
+    outputs: Iterable[Node | None], enters: Callable[[Node], bool] | None = None, most: float = math.inf
+) -> list[Node]:
+    """These nodes and those that feed them, with leaves first and the rest in the order of the forward pass.
+
+    It goes on behind a node only if it `enters` it, and behind the nearest `most` of them.
+    """
+    found = dict.fromkeys(node for node in outputs if node is not None)
+    queue = list(found)
+    for node in queue:
+        if most > 0 and node.next_functions and (enters is None or enters(node)):
+            most -= 1
+            fresh = [earlier for earlier in dict.fromkeys(node_inputs(node)) if earlier not in found]
+            found.update(dict.fromkeys(fresh))
+            queue += fresh
+    return sorted(queue, key=lambda node: -1 if is_leaf_node(node) else node_number(node))
+
+
+@cache
+def _operator_name(class_name: str) -> str:
+    return re.sub("(?<=[a-z0-9])(?=[A-Z])", "_", re.sub(r"Backward\d*$", "", class_name)).lower()
+
+
+def operator_of(node: Node) -> str:
+    """`log_softmax` for a LogSoftmaxBackward0. An `autograd.Function` keeps its class's name."""
+    return type(node).__name__ if is_custom(node) else _operator_name(type(node).__name__)
 
 
 def node_number(node: Node) -> int:

@@ -6,8 +6,10 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol
 
+from hyperhooks._torch import Unavailable
 from hyperhooks.collector.batches import Batches
 from hyperhooks.events import Hook, RootCall
+from hyperhooks.events.source import describe_failure
 from hyperhooks.findings import Finding
 from hyperhooks.records import Row, Stats, Unpadded
 from hyperhooks.tensors import tensor_stats
@@ -82,6 +84,17 @@ class Context:
         """The check, or all of the hook's, has missed something, so it no longer counts as passed."""
         for name in (check,) if check else self.hook.checks:
             self._collector.ledger.withdraw(name, reason)
+
+    def give_up(self, what: str, error: Exception, *checks: str) -> None:
+        """`what` has raised. Its checks no longer vouch for the run, and training goes on."""
+        lacking = isinstance(error, Unavailable)
+        reason = str(error) if lacking else f"{what} failed ({describe_failure(error)})"
+        for check in checks:
+            self._collector.ledger.abandon(check, reason)
+        if lacking:
+            self._collector.tell_once(reason, f"{reason}. The checks that need it are skipped.")
+        else:
+            self._collector.own_failure(what, f"{reason}, so it is off and its checks are skipped")
 
     def sleep(self) -> None:
         """Hear nothing more, and cost nothing, until the next `Wake` or `RunEnd`."""

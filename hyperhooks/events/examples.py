@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from hyperhooks.events.loop import Event
 
@@ -12,5 +13,5 @@ class Examples(Event):
     """A collator is about to join these examples. Only for a pass's first batches, and not in workers."""
 
     count: int
-    names: frozenset[str]
-    """The keys that hold a value in any of them."""
+    fields: dict[str, Any]
+    """For each key that holds a value in any of them, one such value."""

@@ -19,6 +19,8 @@ class Detail(Flag):
     OPERATORS = auto()
     TAPE = auto()
     """`TorchCall` comes from inside the model too."""
+    AFTER_BACKWARD = auto()
+    """Function events go on after backward, up to the next batch or update."""
 
 
 DETAIL_OF_HANDLER = {

@@ -103,6 +103,7 @@ class Batch(Event):
     """None if the pass began before hyperhooks was attached."""
     index: int
     batch: Any
+    iterator: Any = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -138,7 +138,8 @@ class Root:
         self.compiled: set[str] = set()
         """The modules whose insides cannot be seen. The empty name stands for the whole model."""
         self._outline: list[int] = []
-        self._trunk = ""
+        self.trunk = ""
+        """A shell that all parameters lie under, with its final dot."""
         self.refresh()
 
     @cached_property
@@ -168,7 +169,7 @@ class Root:
 
     def part_of(self, name: str) -> str:
         """The top-level part that holds a parameter or module, below any shell such as `base_model.model`."""
-        trunk = self._trunk if name.startswith(self._trunk) else ""
+        trunk = self.trunk if name.startswith(self.trunk) else ""
         return trunk + name[len(trunk) :].partition(".")[0]
 
     def refresh(self) -> bool:
@@ -187,7 +188,7 @@ class Root:
             kept.names = param.names
             self.parameters.append(kept)
         self.compiled.update(node.name for node in self.nodes.values() if node.compiled)
-        self._trunk = _trunk([param.name for param in self.parameters])
+        self.trunk = _trunk([param.name for param in self.parameters])
         self._outline = self._read_outline()
         return True
 

@@ -100,6 +100,8 @@ class Save(Event):
 
 
 _NOWHERE = Lines()
+_places: dict[str, tuple[str, bool]] = {}
+"""For each file: its short path, which is empty for torch's and ours, and whether it is a library's."""
 _stand_in: list[tuple[FrameType, Site]] = []
 
 
@@ -122,11 +124,14 @@ def calling_lines() -> Lines:
     frame: FrameType | None = sys._getframe(1)
     nearest = None
     while frame is not None and frame is not boundary:
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("hyperhooks", "torch"):
-            filename = frame.f_code.co_filename
-            if not is_library(filename):
-                own = f"{short_path(filename)}:{frame.f_lineno}"
-                return Lines(nearest or own, own)
-            nearest = nearest or f"{short_path(filename)}:{frame.f_lineno}"
+        filename = frame.f_code.co_filename
+        if (place := _places.get(filename)) is None:
+            is_ours = str(frame.f_globals.get("__name__")).partition(".")[0] in ("hyperhooks", "torch")
+            place = _places[filename] = ("" if is_ours else short_path(filename), is_library(filename))
+        if place[0] and not place[1]:
+            own = f"{place[0]}:{frame.f_lineno}"
+            return Lines(nearest or own, own)
+        if place[0] and nearest is None:
+            nearest = f"{place[0]}:{frame.f_lineno}"
         frame = frame.f_back
     return Lines(nearest or above.nearest, above.own)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import sysconfig
+import traceback
 from collections.abc import Iterator
 from functools import lru_cache
 from types import FrameType
@@ -46,3 +47,9 @@ def source_line(own_code: bool = False) -> str | None:
         if not (own_code and is_library(filename)):
             return f"{short_path(filename)}:{frame.f_lineno}"
     return None
+
+
+def describe_failure(error: BaseException) -> str:
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    text = str(error).partition("\n")[0][:200]
+    return f"{type(error).__name__}: {text}, at {short_path(place.filename)}:{place.lineno}"

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from hyperhooks.events import RootCall
-from hyperhooks.objects import class_attribute, items_of
+from hyperhooks.objects import class_attribute
 from hyperhooks.records import Contract
-from hyperhooks.tensors.nested import is_tensor
+from hyperhooks.tensors.nested import is_given
 
 USUAL_MODALITY_FIELDS = (
     "pixel_values",
@@ -25,13 +25,6 @@ USUAL_MODALITY_FIELDS = (
     "audios",
     "audio_values",
 )
-
-
-def is_given(value: Any) -> bool:
-    if is_tensor(value):
-        return bool(value.is_nested or value.numel())
-    is_list = issubclass(type(value), (list, tuple))
-    return value is not None and not (is_list and all(item is None for _, item in items_of(value)))
 
 
 @dataclass

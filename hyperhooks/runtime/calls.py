@@ -125,7 +125,7 @@ class Calls:
         opened = self._open(visit, node, args, kwargs)
         if not in_backward():
             for lens in self.lenses:
-                lens.enter(visit.mode, bool(self._detail & lens.detail))
+                lens.enter(visit.mode, self._detail)
         return opened
 
     def _call_root(self, visit: Visit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -171,8 +171,7 @@ class Calls:
         if detail:
             available = Detail.MODULES | Detail.OUTPUT_GRADIENTS
             for lens in self.lenses:
-                if detail & lens.detail and (mode is Mode.REPLAY or lens.allows(root)):
-                    available |= lens.detail
+                available |= lens.detail if mode is Mode.REPLAY else lens.grants(root, detail)
             detail &= available
         return detail
 

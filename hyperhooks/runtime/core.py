@@ -14,9 +14,10 @@ from hyperhooks._torch.autograd import in_backward
 from hyperhooks._torch.tracing import never_compiled
 from hyperhooks.collector import Collector
 from hyperhooks.events import Hook, Root, RunEnd
+from hyperhooks.events.source import describe_failure
 from hyperhooks.findings import TrainingFault
 from hyperhooks.runtime.calls import Calls
-from hyperhooks.runtime.dispatch import Dispatcher, describe_failure
+from hyperhooks.runtime.dispatch import Dispatcher
 from hyperhooks.runtime.models import Models
 from hyperhooks.runtime.probes import (
     backward,

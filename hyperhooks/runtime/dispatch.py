@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import traceback
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -17,18 +16,11 @@ from hyperhooks.collector.context import Context, Rerunner
 from hyperhooks.events import Detail, Event, Hook, Mode, RunEnd, Wake
 from hyperhooks.events.hook import DETAIL_OF_HANDLER
 from hyperhooks.events.loop import REPLAY
-from hyperhooks.events.source import short_path
 from hyperhooks.findings import TrainingFault
 
 Subscribers = list[tuple[Callable[[Any, Context], None], Context]]
 
 _is_grad_enabled = torch.is_grad_enabled
-
-
-def describe_failure(error: BaseException) -> str:
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    text = str(error).partition("\n")[0][:200]
-    return f"{type(error).__name__}: {text}, at {short_path(place.filename)}:{place.lineno}"
 
 
 class Dispatcher:
@@ -161,13 +153,6 @@ class Dispatcher:
 
     def _drop(self, context: Context, error: Exception) -> None:
         name = type(context.hook).__name__
-        lacking = isinstance(error, Unavailable)
-        reason = str(error) if lacking else f"{name} failed ({describe_failure(error)})"
         self._contexts = [other for other in self._contexts if other is not context]
         self._forget_subscribers()
-        for check in context.hook.checks or [name]:
-            self._collector.ledger.abandon(check, reason)
-        if lacking:
-            self._collector.tell_once(reason, f"{reason}. The checks that need it are skipped.")
-        else:
-            self._collector.own_failure(name, f"{reason}, so it is off and its checks are skipped")
+        context.give_up(name, error, *context.hook.checks or [name])

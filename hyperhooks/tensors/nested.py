@@ -21,6 +21,14 @@ def is_tensor(value: Any) -> TypeGuard[Tensor]:
     return issubclass(type(value), Tensor)
 
 
+def is_given(value: Any) -> bool:
+    """Whether an optional input is there: it is not None, not empty, and no list of Nones."""
+    if is_tensor(value):
+        return bool(value.is_nested or value.numel())
+    is_list = issubclass(type(value), (list, tuple))
+    return value is not None and not (is_list and all(item is None for _, item in items_of(value)))
+
+
 def flatten(value: Any, limit: int = MAX_TENSORS) -> list[tuple[str, Tensor]]:
     """The first `limit` tensors in a nested value, each with its path, such as `hidden_states.2`.
 

@@ -13,11 +13,11 @@ from hyperhooks._torch.tracing import is_compiling, transparent
 from hyperhooks.collector import Held
 from hyperhooks.events import Root
 from hyperhooks.events.ranks import Spread
+from hyperhooks.events.source import describe_failure
 from hyperhooks.findings import Finding, Lapse
 from hyperhooks.hooks.ranks.births import BirthHook
 from hyperhooks.hooks.ranks.epochs import EpochHook
 from hyperhooks.hooks.ranks.replicas import ReplicaHook
-from hyperhooks.runtime.dispatch import describe_failure
 from hyperhooks.runtime.parallelism import Survey
 from hyperhooks.runtime.peers import StorePeers
 from hyperhooks.runtime.probes import sharding

@@ -13,12 +13,12 @@ from hyperhooks.collector import Collector, RunPlace, tell
 from hyperhooks.config import Settings, switch
 from hyperhooks.events import Hook, RunState
 from hyperhooks.events.ending import ending_error, follow_worker, status_after
+from hyperhooks.events.source import describe_failure
 from hyperhooks.files import nearest
 from hyperhooks.findings import TrainingFault
 from hyperhooks.report.explanations import explanations
 from hyperhooks.report.summary import Summary
 from hyperhooks.runtime.core import Runtime
-from hyperhooks.runtime.dispatch import describe_failure
 from hyperhooks.wiring import place
 from hyperhooks.wiring.exit_status import exit_with_failure
 from hyperhooks.wiring.features import Setup, hooks_for

@@ -13,9 +13,9 @@ from importlib.metadata import EntryPoint, entry_points
 from hyperhooks.collector import Collector
 from hyperhooks.collector.context import Context
 from hyperhooks.events import Event, Hook
+from hyperhooks.events.source import describe_failure
 from hyperhooks.files import InputError, suggestion
 from hyperhooks.findings import Finding, Severity, Verdict
-from hyperhooks.runtime.dispatch import describe_failure
 from hyperhooks.wiring.courier import Courier, Point, Text, Tracker, wait_for
 
 SERIES = ("loss", "grad_norm", "lr", "loss_scale")

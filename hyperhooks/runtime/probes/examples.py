@@ -26,14 +26,14 @@ def _announce(runtime: Runtime, examples: Any) -> None:
     if isinstance(examples, list) and runtime.dispatcher.subscribers(
         Examples.handler, runtime.steps.stamp()[2]
     ):
-        names = {
-            str(name)
+        fields = {
+            str(name): value
             for example in examples[:_MOST_EXAMPLES]
             if issubclass(type(example), Mapping)
             for name, value in first_items(example, _MOST_EXAMPLES)
             if value is not None
         }
-        runtime.emit(Examples(*runtime.steps.upcoming(), len(examples), frozenset(names)))
+        runtime.emit(Examples(*runtime.steps.upcoming(), len(examples), fields))
 
 
 def install(runtime: Runtime) -> None:

@@ -45,7 +45,9 @@ def install(runtime: Runtime) -> None:
     def handed_out(iterator: Any, batch: Any) -> None:
         loader = loaders[iterator]() if iterator in loaders else None
         with runtime.needed_for(Batch):
-            runtime.emit(Batch(*runtime.steps.upcoming(), loader, batches_handed_out(iterator) - 1, batch))
+            runtime.emit(
+                Batch(*runtime.steps.upcoming(), loader, batches_handed_out(iterator) - 1, batch, iterator)
+            )
 
     observe(runtime, DataLoader, "__iter__", starting, started, stopped_forking)
     with runtime.needed_for(Batch):

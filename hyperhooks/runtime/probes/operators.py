@@ -189,10 +189,11 @@ class OperatorLens(Lens):
         self._outer: list[Mode | None] = []
         self._step: int | None = None
 
-    def allows(self, root: Root) -> bool:
-        return self._runtime.replaying or not root.compiled
+    def grants(self, root: Root, wanted: Detail) -> Detail:
+        return wanted & self.detail if self._runtime.replaying or not root.compiled else Detail.NONE
 
-    def enter(self, mode: Mode, wanted: bool) -> None:
+    def enter(self, mode: Mode, granted: Detail) -> None:
+        wanted = self.detail in granted
         if mode is Mode.REPLAY:
             return
         self._outer.append(self._watcher.mode)

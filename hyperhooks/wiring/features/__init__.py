@@ -13,9 +13,9 @@ from importlib import import_module
 from hyperhooks.collector import Collector
 from hyperhooks.config import Settings
 from hyperhooks.events import Hook
+from hyperhooks.events.source import describe_failure
 from hyperhooks.files import InputError
 from hyperhooks.runtime.core import Runtime
-from hyperhooks.runtime.dispatch import describe_failure
 
 
 @dataclass(frozen=True)

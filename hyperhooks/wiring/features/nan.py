@@ -12,8 +12,6 @@ def hooks(setup: Setup) -> list[Hook]:
     from hyperhooks.hooks.nan.evidence import Evidence
     from hyperhooks.hooks.nan.hook import NanHook
     from hyperhooks.hooks.nan.tracing_hook import TracingNanHook
-    from hyperhooks.runtime.probes import taping
 
-    setup.runtime.shield(taping.install, setup.runtime)
     kind = TracingNanHook if setup.has("nan") else NanHook
     return [kind(Evidence(setup.settings.nan_saves, setup.settings.overflow_mb))]

@@ -1,0 +1,99 @@
+"""The facts that are kept with an operator. Each reader takes the torch function's own arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Parameter
+
+from hyperhooks.capture.values import extremes, holds_probabilities, integers, is_dense, is_ids, plain
+from hyperhooks.trace import Op
+from hyperhooks.trace.ops import Dropout, Lookup, Slice, Targets
+
+_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
+
+
+def read_lookup(op: Op, input: Any = None, weight: Any = None, *_: Any, **__: Any) -> None:
+    if is_ids(input) and is_dense(weight) and weight.dim() == 2:
+        ids = integers(input)
+        if ends := extremes(input) if ids is None else (int(ids.min()), int(ids.max())):
+            padding = op.setting(2, "padding_idx") if op.name == "embedding" else None
+            padding = padding if type(padding) is int and padding >= 0 else None
+            op.lookup = Lookup(len(weight), *ends, ids, weight.shape[1], padding)
+
+
+def read_targets(op: Op, target: Any, ignore_index: int | None, weight: Any = None) -> None:
+    if (values := integers(target)) is not None:
+        values = values.ravel()
+        op.targets = Targets(values, values != ignore_index, ignore_index)
+        if (weights := plain(weight)) is not None and weights.dim() == 1 and len(weights):
+            op.targets.counted &= (weights != 0).cpu().numpy()[values.clip(0, len(weights) - 1)]
+
+
+def _class_loss(
+    op: Op, input: Any = None, target: Any = None, *_: Any, weight: Any = None, **__: Any
+) -> None:
+    op.takes_probabilities = op.name == "cross_entropy" and holds_probabilities(input, 1)
+    read_targets(op, target, op.settings.get("ignore_index", -100), weight)
+    if op.targets is not None and is_dense(input) and input.dim() > 1:
+        labels = op.targets.values[op.targets.values != op.targets.ignore_index]
+        if labels.size:
+            op.lookup = Lookup(input.shape[1], int(labels.min()), int(labels.max()))
+
+
+def _log_softmax(op: Op, input: Any = None, *_: Any, **__: Any) -> None:
+    op.takes_probabilities = holds_probabilities(input, -1)
+
+
+def _gather(op: Op, input: Any = None, *others: Any, index: Any = None, **__: Any) -> None:
+    if op.inputs and op.inputs[0].producer().name == "log_softmax":
+        read_targets(op, others[-1] if index is None and others else index, None)
+
+
+def _getitem(op: Op, tensor: Tensor, index: Any) -> None:
+    if issubclass(type(tensor), Parameter) and is_ids(index):
+        return read_lookup(op, index, tensor)
+    items = [item for item in (index if type(index) is tuple else (index,)) if item is not None]
+    if not is_dense(tensor) or any(type(item) not in (slice, int, type(...)) for item in items):
+        return
+    first_from_end = items.index(...) if ... in items else len(items)
+    for position, item in enumerate(items[: tensor.dim() + 1]):
+        axis = position if position < first_from_end else position - len(items)
+        if type(item) is slice and -tensor.dim() <= axis < tensor.dim():
+            if all(end is None or type(end) is int for end in (item.start, item.stop)) and item.step is None:
+                kept = range(tensor.shape[axis])[item]
+                op.slices += (Slice(tensor.shape[axis], kept.start, len(kept)),) * (
+                    len(kept) < tensor.shape[axis]
+                )
+
+
+def _narrow(op: Op, input: Any = None, *_: Any, **__: Any) -> None:
+    axis, start, length = op.setting(1, "dim"), op.setting(2, "start"), op.setting(3, "length")
+    if is_dense(input) and None not in (axis, start, length) and -input.dim() <= axis < input.dim():
+        op.slices = (Slice(input.shape[axis], start % max(input.shape[axis], 1), length),)
+
+
+def _dropout(op: Op, *_: Any, **__: Any) -> None:
+    if op.name == "scaled_dot_product_attention":
+        rate, active = op.setting(4, "dropout_p"), True
+    elif op.name == "multi_head_attention_forward":
+        rate, active = op.setting(10, "dropout_p"), op.setting(13, "training", True)
+    else:
+        rate, active = op.setting(1, "p"), op.setting(2, "training", op.settings.get("train", True))
+    if type(rate) is float and rate > 0:
+        op.dropout = Dropout(rate, bool(active))
+
+
+READERS: dict[str, Callable[..., None]] = {
+    "embedding": read_lookup,
+    "embedding_bag": read_lookup,
+    "cross_entropy": _class_loss,
+    "nll_loss": _class_loss,
+    "log_softmax": _log_softmax,
+    "gather": _gather,
+    "getitem": _getitem,
+    "narrow": _narrow,
+    **dict.fromkeys((*_DROPOUTS, "scaled_dot_product_attention", "multi_head_attention_forward"), _dropout),
+}

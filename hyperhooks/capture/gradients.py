@@ -1,0 +1,64 @@
+"""Reads gradients for the loop's log."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hyperhooks._torch.autograd import operator_of, saved_tensor
+from hyperhooks._torch.tensors import version_of
+from hyperhooks.events import FinalGradients, Param
+from hyperhooks.events.optimizers import gradient_of, held_by, rate_of
+from hyperhooks.sampling import spread
+from hyperhooks.tensors import tensor_stats
+from hyperhooks.tensors.norms import Norms
+from hyperhooks.tensors.unwrap import local
+from hyperhooks.trace import Parameter
+
+SMALLEST_SCALE = 8
+
+
+def gradient_norms(tensors: Sequence[Tensor]) -> np.ndarray:
+    """As they are now, with 0 for no gradient. It waits for the device, unless there is none at all."""
+    gradients = {i: found for i, tensor in enumerate(tensors) if (found := gradient_of(tensor)) is not None}
+    norms = np.zeros(len(tensors))
+    if gradients:
+        norms[list(gradients)] = Norms(list(gradients.values())).result()[0]
+    return norms
+
+
+def gradient_versions(optimizer: torch.optim.Optimizer) -> list[int | None]:
+    """Of a few of its gradients. They tell that backward has added to them, with no wait for the device."""
+    gradients = map(
+        gradient_of, spread([tensor for tensor in held_by(optimizer) if tensor.requires_grad], 16)
+    )
+    return [None if gradient is None else version_of(local(gradient)) for gradient in gradients]
+
+
+def scale_by_hand(loss: Tensor | None) -> float | None:
+    """The constant in `(loss * 1024).backward()`, also if that is then divided for accumulation."""
+    node: Any = None if loss is None else loss.grad_fn
+    for _ in range(3):
+        if node is None or operator_of(node) not in ("mul", "div"):
+            return None
+        if operator_of(node) == "mul" and node.next_functions[-1][0] is None:
+            factor = saved_tensor(node, "other")
+            value = tensor_stats(factor).max if type(factor) is Tensor and factor.numel() == 1 else None
+            if value is not None and value >= SMALLEST_SCALE:
+                return value
+        node = node.next_functions[0][0]
+    return None
+
+
+def count_zero_gradients(event: FinalGradients, parameters: dict[Param, Parameter]) -> None:
+    norms = event.norms
+    if norms.readable and norms.finite and (event.optimizer is not None or not event.micro):
+        moves = event.optimizer is None or any(rate_of(group) != 0 for group in event.optimizer.param_groups)
+        for param, norm in norms.by_parameter.items():
+            if (parameter := parameters.get(param)) is not None:
+                parameter.has_signal |= norm != 0
+                parameter.zero_updates += moves and not parameter.has_signal

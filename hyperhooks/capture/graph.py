@@ -1,0 +1,315 @@
+"""Builds the dataflow graph of a `Trace` from the torch functions that a pass calls."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from hyperhooks._torch.autograd import (
+    Node,
+    in_function_forward,
+    is_checkpointing,
+    is_leaf_node,
+    next_node_number,
+    node_inputs,
+    node_number,
+    nodes_behind,
+)
+from hyperhooks._torch.modules import child_table, parameter_table, parameters_in
+from hyperhooks._torch.tensors import base_of
+from hyperhooks.capture.attention import ATTENTION_READERS
+from hyperhooks.capture.facts import READERS
+from hyperhooks.capture.models import ModelRecords
+from hyperhooks.capture.nodes import op_of_node
+from hyperhooks.capture.values import plain, shape_of
+from hyperhooks.events import FunctionCall, Root
+from hyperhooks.events.model import is_compiled
+from hyperhooks.events.operators import calling_lines
+from hyperhooks.tensors.nested import flatten
+from hyperhooks.tensors.origins import ByTensor
+from hyperhooks.trace import Field, Op, Site, Trace
+from hyperhooks.trace.ops import OPAQUE, Targets
+
+COMPILED = "the model is compiled; run its first steps with TORCHDYNAMO_DISABLE=1 to check this"
+_MOST_OPS, _MOST_UNTRACED_NODES = 50_000, 150
+_MOST_ATTENTION_OPS, _ATTENTION_OPS_PER_LOOKUP = 24, 4
+_SETTINGS = frozenset({bool, int, float, str, type(None)})
+_READS_ONLY_FIRST = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as"})
+_LEAVES_TORCH = frozenset({"numpy", "tolist", "array"})
+_OPERATORS = {"truediv": "div", "divide": "div", "true_divide": "div", "multiply": "mul", "subtract": "sub"}
+_OPERATORS |= {"rdiv": "div", "rtruediv": "div", "rsub": "sub", "rpow": "pow", "ipow": "pow"}
+
+
+@lru_cache(maxsize=4096)
+def name_of(function: Any) -> str:
+    """`add` for `add_` and `__radd__` too, and a property's own name."""
+    name = getattr(function, "__name__", "")
+    if name == "__get__":
+        return str(getattr(function.__self__, "__name__", name))
+    if name.startswith("__") and name[3:-2] in ("add", "sub", "mul", "div", "truediv", "matmul"):
+        name = name[3:]
+    name = "item" if name == "__float__" else name.strip("_")
+    return _OPERATORS.get(name, name)
+
+
+def _why_grad_is_off() -> str:
+    if not in_function_forward():
+        return "no_grad"
+    return "reentrant checkpointing" if is_checkpointing() else "an autograd.Function"
+
+
+class GraphBuilder:
+    def __init__(
+        self, trace: Trace, models: ModelRecords, on_lookup: Callable[[Op], None] | None = None
+    ) -> None:
+        self.trace = trace
+        self.unexplained: list[Op] = []
+        """What a float of unknown origin is taken to come from, when it is given to a model."""
+        self._models, self._on_lookup = models, on_lookup
+        self._ops: ByTensor[Op] = ByTensor()
+        self._parameter_ops: dict[int, Op] = {}
+        self._numbers: dict[float, Op] = {}
+        self._unused_fields: dict[Op, list[Field]] = {}
+        # For each op with a gradient, the range of the numbers of its autograd nodes.
+        self._first_nodes: list[int] = []
+        self._node_ranges: list[tuple[int, Op]] = []
+        self._node_ops: dict[int, Op] = {}
+        self._running: tuple[FunctionCall, Op, int] | None = None
+        self._module: Module | None = None
+        self._attention_left, self._attention_total = _ATTENTION_OPS_PER_LOOKUP, _MOST_ATTENTION_OPS
+        self._loss_gradients: list[tuple[Targets, list[Any]]] = []
+
+    def note_field(self, tensor: Tensor, field: Field) -> None:
+        op = self.op_of(tensor)
+        if op.name == "constant":
+            op.name, op.inputs = "input", self.unexplained * field.floating
+            self._ops.set(tensor, op)
+        op.given = op.given or field
+        self._unused_fields.setdefault(op, []).append(field)
+
+    def note_known(self, tensor: Tensor) -> None:
+        """It is there before any traced code has run, and so comes from none of it."""
+        if self._ops.get(tensor) is None and tensor.grad_fn is None:
+            self._add(Op("input", needs_grad=False), tensor)
+
+    def op_of(self, tensor: Tensor) -> Op:
+        op = self._ops.get(tensor) or self._parameter_ops.get(id(tensor))
+        if op is not None and (op.needs_grad or tensor.grad_fn is None):
+            return op
+        if tensor.grad_fn is not None:
+            return self._from_autograd(tensor, op)
+        if (base := base_of(tensor)) is not None and (op := self._ops.get(base)) is not None:
+            return self._add(Op("view", [op], needs_grad=False), tensor)
+        return self._leaf(tensor)
+
+    def _leaf(self, tensor: Tensor) -> Op:
+        op = Op("constant", [], shape_of(tensor), tensor.requires_grad, floating=tensor.is_floating_point())
+        op.parameter = self._models.parameter_with(tensor, self._module)
+        if op.parameter is not None or issubclass(type(tensor), torch.nn.Parameter):
+            op.name = "parameter"
+        if op.parameter is not None and type(tensor) is torch.nn.Parameter:
+            self._parameter_ops[id(tensor)] = op
+        self.trace.ops.append(op)
+        return op
+
+    def _add(self, op: Op, tensor: Tensor) -> Op:
+        op.shape, op.floating = shape_of(tensor), tensor.is_floating_point()
+        if not issubclass(type(tensor), torch.nn.Parameter):
+            self._ops.set(tensor, op)
+        self.trace.ops.append(op)
+        return op
+
+    def traced_op(self, node: Node) -> Op | None:
+        if is_leaf_node(node):
+            return self._parameter_ops.get(id(node.variable))
+        number = node_number(node)
+        index = bisect_right(self._first_nodes, number) - 1
+        if index >= 0 and number < self._node_ranges[index][0]:
+            return self._node_ranges[index][1]
+        return self._node_ops.get(number)
+
+    def _from_autograd(self, tensor: Tensor, inside: Op | None) -> Op:
+        """`inside` made the tensor within an `autograd.Function`, which has given it a gradient since."""
+        if inside is not None and inside.grad_off == "reentrant checkpointing":
+            self._restore_gradients(inside)
+            return inside
+        made: dict[Node, Op] = {}
+        for node in nodes_behind(
+            [tensor.grad_fn], lambda node: self.traced_op(node) is None, _MOST_UNTRACED_NODES
+        ):
+            if (op := self.traced_op(node)) is None and is_leaf_node(node):
+                op = self._leaf(node.variable)
+            elif op is None:
+                op = self._node_ops[node_number(node)] = op_of_node(
+                    node, [made[n] for n in node_inputs(node) if n in made]
+                )
+                self.trace.ops.append(op)
+                self._follow_weights(op, node)
+                self.trace.hidden = COMPILED if op.name == OPAQUE else self.trace.hidden
+            made[node] = op
+        op = made[tensor.grad_fn]
+        if op.name in ("function", OPAQUE):  # it may have several results
+            return self._add(Op("alias", [op, *filter(None, [inside])], traced=False), tensor)
+        self._ops.set(tensor, op)
+        return op
+
+    def _restore_gradients(self, result: Op) -> None:
+        """Backward will run the checkpointed code again, with gradients."""
+        waiting = [result]
+        while waiting:
+            op = waiting.pop()
+            if op.grad_off == "reentrant checkpointing":
+                op.grad_off, op.needs_grad = None, op.floating and op.name not in ("detach", "data")
+                waiting += op.inputs
+
+    def site_of(self, root: Root | None, module: str | None) -> Site:
+        return Site(root and self._models.model_of(root), module, *calling_lines())
+
+    def enter_module(self, module: Module | None) -> None:
+        self._module = module
+
+    def begin(self, call: FunctionCall) -> None:
+        self._running = None
+        if len(self.trace.ops) > _MOST_OPS:
+            self.trace.hidden = self.trace.hidden or f"the pass has more than {_MOST_OPS:,} operators"
+            return
+        op = Op(name_of(call.function), site=self.site_of(call.root, call.name))
+        self._read_arguments(op, call.args, call.kwargs)
+        op.grad_off = None if call.grad_enabled else _why_grad_is_off()
+        if op.name in READERS:
+            READERS[op.name](op, *call.args, **call.kwargs)
+            self._note_facts(op)
+        if op.name in ATTENTION_READERS and min(self._attention_left, self._attention_total) > 0:
+            op.attention = ATTENTION_READERS[op.name](op, *call.args, **call.kwargs)
+            self._attention_left -= op.attention is not None
+            self._attention_total -= op.attention is not None
+        self._running = call, op, next_node_number()
+
+    def _read_arguments(self, op: Op, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        inputs = op.inputs
+        for key, value in chain(enumerate(args), kwargs.items()):
+            kind = type(value)
+            if issubclass(kind, Tensor):
+                inputs.append(self.op_of(value))
+            elif kind in _SETTINGS:
+                op.settings[key] = value
+                if kind is float and value in self._numbers:
+                    inputs.append(self._numbers[value])
+            elif kind in (tuple, list, torch.Size):
+                if value and type(value[0]) is int:
+                    op.settings[key] = tuple(item for item in value[:8] if type(item) is int)
+                inputs += [self.op_of(item) for item in value[:256] if issubclass(type(item), Tensor)]
+        self._use(inputs)
+        if op.name in _READS_ONLY_FIRST or op.name.endswith("_like") or op.name.startswith("new_"):
+            del inputs[op.name in _READS_ONLY_FIRST :]
+
+    def _use(self, inputs: list[Op], traced: bool = True) -> None:
+        for op in inputs:
+            if op.parameter is not None:
+                op.parameter.ran |= traced
+            for field in self._unused_fields.pop(op, ()):
+                field.used = True
+
+    def _note_facts(self, op: Op) -> None:
+        if op.dropout and (layer := op.site.layer) and op.dropout.active == layer.training:
+            layer.dropout = layer.dropout or f"dropout at {op.site.line}"
+        if op.lookup is not None and op.targets is None:
+            self._attention_left = _ATTENTION_OPS_PER_LOOKUP
+        if op.lookup is not None and self._on_lookup is not None:
+            self._on_lookup(op)
+
+    def finish(self, call: FunctionCall, result: Any) -> None:
+        if self._running is None or self._running[0] is not call:
+            self.begin(call)  # a property is told only afterwards
+        running, self._running = self._running, None
+        if running is None:
+            return
+        _, op, first_node = running
+        results = flatten(call.args[0] if op.name == "setitem" else result)
+        for index, (_, tensor) in enumerate(results):
+            op = (
+                Op(op.name, op.inputs, site=op.site, settings=op.settings, grad_off=op.grad_off)
+                if index
+                else op
+            )
+            op.needs_grad = tensor.grad_fn is not None
+            self._add(op, tensor)
+            if op.needs_grad and not index:
+                self._first_nodes.append(first_node)
+                self._node_ranges.append((next_node_number(), op))
+            if (call.args and tensor is call.args[0]) or op.targets is not None:
+                self._note_base(op, tensor)
+        if not results:
+            self._note_escape(op, result)
+
+    def _note_base(self, op: Op, tensor: Tensor) -> None:
+        base = base_of(tensor)
+        if op.targets is not None:
+            # A view that is changed in place later leaves its own node out of the graph.
+            self._follow_weights(op, (tensor if base is None else base).grad_fn)
+        elif base is not None and len(op.inputs) > 1 and not issubclass(type(base), torch.nn.Parameter):
+            written = [*filter(None, [self._ops.get(base)]), op]  # it was written through a view
+            self._add(Op("setitem", written, needs_grad=base.grad_fn is not None, site=op.site), base)
+
+    def _note_escape(self, op: Op, result: Any) -> None:
+        op.needs_grad = op.floating = False
+        self.trace.ops.append(op)
+        if op.name == "item" and type(result) is float and result % 1:
+            self._numbers[result] = op
+        elif op.name in _LEAVES_TORCH and op.site.model is not None:
+            self.trace.escapes.append(op)
+
+    def leave_module(self, root: Root, name: str, module: Module, arguments: Any, output: Any) -> None:
+        """An output that no traced function made comes from compiled code, or from an extension."""
+        for _, tensor in flatten(output, 16):
+            if self._ops.get(tensor) is not None or issubclass(type(tensor), torch.nn.Parameter):
+                continue
+            hides, is_leaf = is_compiled(module), not child_table(module)
+            if not (hides or is_leaf) and (tensor.grad_fn is not None or not tensor.is_floating_point()):
+                continue
+            weights = parameters_in(module) if hides else parameter_table(module).values() if is_leaf else ()
+            inputs = [
+                self.op_of(item)
+                for item in (*dict(flatten(arguments)).values(), *weights)
+                if item is not None
+            ]
+            self._use(inputs, traced=not hides)
+            if tensor.grad_fn is None:
+                cause = "detach" if torch.is_grad_enabled() else "no_grad"
+                self._add(
+                    Op(OPAQUE, inputs, needs_grad=False, site=self.site_of(root, name), grad_off=cause),
+                    tensor,
+                )
+            else:
+                self._add(
+                    Op("alias", [self.op_of(tensor), *inputs], site=self.site_of(root, name), traced=False),
+                    tensor,
+                )
+
+    def _follow_weights(self, op: Op, node: Node | None) -> None:
+        """Backward will show which terms of an unreduced loss count."""
+        if op.targets is not None and op.shape and node is not None:
+            gradients: list[Any] = []
+            node.register_prehook(gradients.extend)
+            self._loss_gradients.append((op.targets, gradients))
+
+    def end_forward(self, losses: list[Tensor]) -> None:
+        self.trace.losses = [self.op_of(tensor) for tensor in losses]
+        self._ops, self._parameter_ops, self._running, self._module = ByTensor(), {}, None, None
+
+    def end_backward(self) -> None:
+        for targets, gradients in self._loss_gradients:
+            gradient = plain(gradients[0]) if gradients else None
+            if gradient is not None and gradient.numel() == targets.values.size:
+                weighted = ((gradient != 0) & gradient.isfinite()).flatten().cpu().numpy()
+                targets.weighted_out = bool((targets.counted & ~weighted).any())
+                targets.counted &= weighted
+            gradients.clear()
+        self._loss_gradients = []

@@ -1,0 +1,332 @@
+"""Fills the `LoopLog`, and hands each update to the runner."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+
+import torch
+
+from hyperhooks.capture.gradients import (
+    count_zero_gradients,
+    gradient_norms,
+    gradient_versions,
+    scale_by_hand,
+)
+from hyperhooks.capture.models import ModelRecords
+from hyperhooks.capture.ties import read_ties
+from hyperhooks.capture.values import checksum
+from hyperhooks.capture.weights import WeightReader
+from hyperhooks.collector.context import Context
+from hyperhooks.events import (
+    AfterUpdate,
+    BackwardEnd,
+    BackwardStart,
+    BeforeUpdate,
+    Call,
+    Clip,
+    Event,
+    FinalGradients,
+    Hook,
+    Param,
+    Root,
+    RootCall,
+    RunEnd,
+    RunState,
+    UpdateSkipped,
+    Wake,
+)
+from hyperhooks.events.ending import ending_error, is_failure
+from hyperhooks.events.optimizers import gradient_of, held_by, rate_of
+from hyperhooks.events.source import frames, source_line
+from hyperhooks.rules.runner import Runner
+from hyperhooks.tensors.samples import sample
+from hyperhooks.trace import Backward, Clipping, Optimizer, Update
+from hyperhooks.trace.loop import Forward, Mark, Norms
+
+_UNUSUAL_ALWAYS_JUDGED, _UNUSUAL_GAP = 40, 32
+"""A rate of zero or eval mode may be meant and last for the whole run. Then few updates are judged."""
+
+
+class LoopRecorder(Hook):
+    optional = ("on_unscale", "on_state_saved", "on_weights_loaded")
+
+    def __init__(self, runner: Runner, models: ModelRecords) -> None:
+        self.checks = runner.checks_of("update", "model", "loop")
+        self._runner, self._log, self._models = runner, runner.log, models
+        self._weights = WeightReader(models)
+        self._by_hand = Optimizer("")
+        self._backward, self._update = Backward(), Update(self._by_hand)
+        self._forwards: dict[Call, Forward] = {}
+        self._modes: dict[tuple[Root, bool], Forward] = {}
+        self._versions: dict[Optimizer, list[int | None]] = {}
+        self._has_gradients = self._has_changed = self._is_unusual = False
+        self._audited_step = self._weights_step = -1
+        self._unusual_updates = self._usual_updates = 0
+
+    def on_wake(self, event: Wake, context: Context) -> None:
+        self._modes.clear()
+        self._models.drop_old(context.run)
+        if event.reasons != {"evaluation"}:
+            self._models.forget_structure()
+            self._has_changed = True
+
+    def on_root_call(self, event: RootCall, context: Context) -> None:
+        if (self._runner.schedule.plan.models or not event.module.training) and len(self._forwards) < 256:
+            self._forwards[event.call] = self._forward(event.call.root, event.module.training)
+
+    def _forward(self, root: Root, training: bool) -> Forward:
+        if (root, training) not in self._modes:
+            in_eval = self._models.read_modes(root)
+            self._modes[root, training] = Forward(
+                self._models.model_of(root), in_eval, source_line(own_code=True)
+            )
+        return self._modes[root, training]
+
+    def _live_optimizers(self, run: RunState) -> list[tuple[torch.optim.Optimizer, Optimizer]]:
+        return [(optimizer, self._models.optimizer_of(optimizer, run)) for optimizer in list(run.optimizers)]
+
+    def _read_norms(self, run: RunState) -> dict[Optimizer, Norms]:
+        return {
+            record: gradient_norms(held_by(optimizer)) for optimizer, record in self._live_optimizers(run)
+        }
+
+    def _takes_norms(self) -> bool:
+        return self._runner.schedule.plan.norms and not self._log.hidden_gradients
+
+    def on_backward_start(self, event: BackwardStart, context: Context) -> None:
+        run, row = context.run, Backward(event.step)
+        self._backward = row
+        self._versions = {
+            self._models.optimizer_of(optimizer, run): gradient_versions(optimizer)
+            for optimizer, facts in list(run.optimizers.items())
+            if not facts.updates
+        }
+        if self._runner.schedule.plan.models:
+            row.source = source_line(own_code=True)
+            row.stack = hash(tuple((frame.f_code, frame.f_lasti) for frame in frames()))
+        if self._takes_norms():
+            row.before, row.scale_by_hand = (
+                self._read_norms(run),
+                None if event.scaled else scale_by_hand(event.loss),
+            )
+
+    def on_backward_end(self, event: BackwardEnd, context: Context) -> None:
+        run, row, plan = context.run, self._backward, self._runner.schedule.plan
+        self._has_gradients = bool(event.norms.parameters)
+        self._log.rows.append(row)
+        self._note_forwards(event, row)
+        if plan.passes:
+            self._audited_step = event.step
+        is_due = self._count_idle_passes(run) or (plan.models and not run.steps and not event.micro)
+        if plan.models or is_due:
+            self._refresh(run, event.norms.parameters)
+            self._read_ties(run, event.micro)
+            if self._takes_norms() and event.norms.readable:
+                self._note_norms(event, row, run)
+        if is_due or (plan.passes and self._has_changed):
+            self._runner.judge("loop", None, context)
+            self._runner.replan(context)
+        self._has_changed = False
+        if is_due or self._weights_step != event.step:
+            self._weights_step = event.step
+            self._weights.read(self._runner.schedule.plan.weights)
+
+    def _read_ties(self, run: RunState, micro: int) -> None:
+        """Not right after an update, since the loop may copy one weight to the other then."""
+        for root in run.roots if not micro else ():
+            model = self._models.model_of(root)
+            if root.trained and (self._has_changed or any(tie.equal and not tie.shared for tie in model.ties)):
+                model.ties = read_ties(root)
+
+    def _note_forwards(self, event: BackwardEnd, row: Backward) -> None:
+        forwards, self._forwards = self._forwards, {}
+        if forwards:
+            reached = (call for call in event.calls if call.reached)
+            row.forwards = [
+                forwards.get(call) or Forward(self._models.model_of(call.root)) for call in reached
+            ]
+        elif not event.calls and self._has_gradients:
+            # Inside a compiled function no call can be seen, or the model is known to validate with grad on.
+            root = event.norms.parameters[0].root
+            if not getattr(root.module, "training", True) or self._runner.schedule.plan.models:
+                row.forwards = [self._forward(root, getattr(root.module, "training", True))]
+        self._is_unusual |= any("" in forward.eval_layers for forward in row.forwards)
+
+    def _count_idle_passes(self, run: RunState) -> bool:
+        """True if an optimizer that has never stepped is due for a look."""
+        is_due = False
+        for optimizer, record in self._live_optimizers(run) if self._versions else ():
+            if record in self._versions and gradient_versions(optimizer) != self._versions[record]:
+                record.idle_passes += 1
+                record.cleared_passes += all(version is None for version in self._versions[record])
+                is_due |= record.idle_passes.bit_count() == 1
+        return is_due
+
+    def _refresh(self, run: RunState, fed: Sequence[Param] = ()) -> None:
+        log = self._log
+        self._models.refresh(run, between_passes=True)
+        log.steps, log.first_step, log.accumulation = (
+            run.steps,
+            run.first_step,
+            run.trainer and run.trainer.accumulation,
+        )
+        log.hidden_gradients = next(filter(None, (root.hidden_gradients for root in run.roots)), None)
+        log.flat_shards = any("FullyShardedDataParallel" in root.wrappers for root in run.roots)
+        for optimizer, record in self._live_optimizers(run):
+            record.has_stepped = bool(run.optimizers[optimizer].updates)
+        for parameter in filter(None, map(self._models.parameters.get, fed)):
+            parameter.first_gradient = (
+                run.step if parameter.first_gradient is None else parameter.first_gradient
+            )
+
+    def _note_norms(self, event: BackwardEnd, row: Backward, run: RunState) -> None:
+        row.scale, parameters = event.norms.loss_scale, self._models.parameters
+        measured = event.norms.by_parameter.items()
+        row.model_norms = {parameters[p]: norm * (row.scale or 1) for p, norm in measured if p in parameters}
+        for optimizer, record in self._live_optimizers(run):
+            held, members = held_by(optimizer), record.parameters
+            norms = row.after[record] = gradient_norms(
+                [t if p.model is None else _NO_GRADIENT for t, p in zip(held, members, strict=True)]
+            )
+            norms += [row.model_norms.get(parameter, 0) for parameter in members]
+            if norms.any():
+                row.weights[record] = checksum(sample(held[norms.nonzero()[0][-1]], 4096))
+
+    def on_final_gradients(self, event: FinalGradients, context: Context) -> None:
+        if self._runner.schedule.plan.models:
+            count_zero_gradients(event, self._models.parameters)
+
+    def on_clip(self, event: Clip, context: Context) -> None:
+        if self._takes_norms():
+            clipped = set(map(id, event.tensors))
+            row = Clipping(
+                event.limit, source=source_line(own_code=True), scaled=event.scaled, is_empty=not clipped
+            )
+            for optimizer, record in self._live_optimizers(context.run):
+                pairs = [
+                    (t, p)
+                    for t, p in zip(held_by(optimizer), record.parameters, strict=False)
+                    if id(t) in clipped
+                ]
+                row.parameters.update({p: gradient_of(t) is not None for t, p in pairs})
+            if event.total_norm is None:
+                row.before = self._read_norms(context.run)
+            else:
+                row.total_norm = context.measure(event.total_norm).max or 0.0
+            self._log.rows.append(row)
+
+    def _mark(self, kind: str, event: Event) -> None:
+        self._log.rows.append(Mark(kind, event.step, source_line(own_code=True)))
+
+    def on_unscale(self, event: Event, context: Context) -> None:
+        self._mark("unscale", event)
+
+    def on_state_saved(self, event: Event, context: Context) -> None:
+        self._mark("save", event)
+
+    def on_weights_loaded(self, event: Event, context: Context) -> None:
+        self._mark("load", event)
+
+    def on_before_update(self, event: BeforeUpdate | UpdateSkipped, context: Context) -> None:
+        optimizer, plan, run = event.optimizer, self._runner.schedule.plan, context.run
+        record = self._models.optimizer_of(optimizer, run)
+        row = self._update = Update(record, event.step, rates=_rates(optimizer))
+        row.has_gradients = self._has_gradients or any(gradient_of(t) is not None for t in held_by(optimizer))
+        if not plan.models:
+            return
+        self._refresh(run)
+        for parameter in (*self._log.parameters, *(p for p in record.parameters if p.model is None)):
+            tensor = self._models.tensor_of(parameter)
+            parameter.has_gradient = tensor is not None and gradient_of(tensor) is not None
+            if parameter.has_gradient and parameter.first_gradient is None:
+                parameter.first_gradient = event.step
+        row.source, row.in_backward = source_line(own_code=True), getattr(event, "in_backward", False)
+        row.unscales_itself = getattr(optimizer, "grad_scale", None) is not None
+        if self._takes_norms():
+            row.before = gradient_norms(held_by(optimizer))
+        if plan.samples and isinstance(event, BeforeUpdate):
+            self._weights.sample_before_update(set(plan.samples).intersection(record.parameters))
+
+    def on_update_skipped(self, event: UpdateSkipped, context: Context) -> None:
+        self.on_before_update(event, context)
+        self._update.skipped, self._update.scale, self._update.after = True, event.scale, self._update.before
+        self._judge(self._update, context)
+
+    def on_after_update(self, event: AfterUpdate, context: Context) -> None:
+        row, optimizer = self._update, event.optimizer
+        if optimizer is None:
+            row = Update(self._by_hand, event.step)
+            self._by_hand.groups = [list(filter(None, map(self._models.parameters.get, event.parameters)))]
+        else:
+            if 0 in row.rates:  # an optimizer may set its own rate inside `step`
+                row.rates = tuple(old or new for old, new in zip(row.rates, _rates(optimizer), strict=False))
+            row.after = None if row.before is None else gradient_norms(held_by(optimizer))
+            row.scale = self._backward.scale
+            if samples := self._weights.sample_after_update():
+                row.optimizer.samples.append(samples)
+        if self._runner.schedule.plan.models:
+            for parameter in self._log.parameters if optimizer is None else row.optimizer.parameters:
+                parameter.starved_updates += parameter.trainable and parameter.first_gradient is None
+        self._judge(row, context)
+
+    def _judge(self, row: Update, context: Context) -> None:
+        runner, run = self._runner, context.run
+        self._log.add_update(row)
+        is_audited = row.step == self._audited_step or runner.schedule.in_first_steps(
+            run.steps - 1, run.backwards
+        )
+        is_due = self._is_unusual_and_due(row) or is_audited
+        if not (is_due or runner.has_open_cases):
+            return
+        if is_due and not runner.schedule.plan.models:
+            self._refresh(run)
+        self._log.steps = run.steps
+        if runner.schedule.plan.models or is_due:
+            self._modes.clear()
+            self._read_models(run)
+        runner.judge("update", row.optimizer, context, only_open=not is_due, update=row)
+        self._judge_run(context, only_open=not is_due)
+
+    def _read_models(self, run: RunState) -> None:
+        for root in run.roots:
+            model = self._models.model_of(root)
+            if not model.called or self._update.step == self._audited_step:
+                self._models.read_modes(root)
+
+    def _judge_run(self, context: Context, only_open: bool = False) -> None:
+        for model in self._log.models:
+            self._runner.judge("model", model, context, only_open or model.gone, model=model)
+        self._runner.judge("loop", None, context, only_open)
+        self._runner.replan(context)
+
+    def _is_unusual_and_due(self, row: Update) -> bool:
+        is_unusual, self._is_unusual = (
+            self._is_unusual or row.skipped or not row.has_gradients or 0 in row.rates,
+            False,
+        )
+        self._usual_updates = 0 if is_unusual else self._usual_updates + 1
+        self._unusual_updates = (
+            0 if self._usual_updates > _UNUSUAL_GAP else self._unusual_updates + is_unusual
+        )
+        return is_unusual and (
+            self._unusual_updates <= _UNUSUAL_ALWAYS_JUDGED or not self._unusual_updates % _UNUSUAL_GAP
+        )
+
+    def on_run_end(self, event: RunEnd, context: Context) -> None:
+        log = self._log
+        # In a notebook too, an error may have come between backward and the step.
+        log.ended, log.crashed = True, is_failure(ending_error() or getattr(sys, "last_value", None))
+        log.steps = context.run.steps
+        if log.rows:
+            self._weights.read(self._runner.schedule.plan.weights)
+            for record in [record for record in log.optimizers if record.updates]:
+                self._runner.judge_last_update(record, context)
+            self._judge_run(context)
+
+
+_NO_GRADIENT = torch.empty(0, device="cpu")
+
+
+def _rates(optimizer: torch.optim.Optimizer) -> tuple[float | None, ...]:
+    return tuple([rate_of(group) if group["params"] else None for group in optimizer.param_groups])

@@ -1,0 +1,87 @@
+"""Reads the run's tensors without changing or keeping them."""
+
+from __future__ import annotations
+
+from typing import Any, TypeGuard
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hyperhooks.tensors import tensor_stats
+from hyperhooks.tensors.nested import is_tensor
+from hyperhooks.tensors.unwrap import is_distributed, readable, unobserved
+from hyperhooks.trace import Field
+
+_MOST_INTEGERS = 1 << 21
+_WHOLE = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
+
+
+def is_dense(value: Any) -> TypeGuard[Tensor]:
+    return is_tensor(value) and value.layout is torch.strided and not value.is_nested
+
+
+def shape_of(tensor: Tensor) -> tuple[int, ...]:
+    """Empty for one that has none: a nested tensor, or a lazy module's parameter."""
+    try:
+        return tuple(tensor.shape)
+    except RuntimeError:
+        return ()
+
+
+def is_ids(value: Any) -> TypeGuard[Tensor]:
+    return is_dense(value) and value.dtype in (torch.int64, torch.int32) and value.numel() > 0
+
+
+def plain(value: Any) -> Tensor | None:
+    """A detached tensor whose values this process holds in full."""
+    if not is_dense(value) or is_distributed(value):
+        return None
+    with unobserved():
+        return readable(value)
+
+
+def checksum(tensor: Tensor | None) -> int | None:
+    """Of the local shard. Versions would not do: fused optimizers and `.data` bump none."""
+    return None if tensor is None else tensor_stats(tensor).checksum
+
+
+def integers(value: Any) -> np.ndarray | None:
+    """A host copy of ids, labels or a mask."""
+    if not is_dense(value) or value.dtype not in _WHOLE or value.numel() > _MOST_INTEGERS:
+        return None
+    # `numpy()` on the run's own tensor would make its storage unresizable.
+    return None if (tensor := plain(value)) is None else tensor.to("cpu", torch.int64, copy=True).numpy()
+
+
+def extremes(value: Any) -> tuple[int, int] | None:
+    tensor = None if not is_ids(value) else value if type(value) is Tensor and value.is_cpu else plain(value)
+    if tensor is None:
+        return None
+    low, high = torch.aminmax(tensor)
+    return int(low), int(high)
+
+
+def read_field(name: str, value: Any) -> Field:
+    if not is_dense(value):
+        return Field(name)
+    floating, values = value.is_floating_point(), None
+    if not floating and value.dim() <= 2 and value.numel():
+        values = integers(value)
+    elif value.dim() == 2 and 0 < value.numel() <= _MOST_INTEGERS and value.element_size() > 1:
+        tensor = plain(value)
+        if tensor is not None and ((tensor == 0) | (tensor == 1)).all():
+            values = integers(tensor != 0)
+    return Field(name, tuple(value.shape), floating, values, value.is_contiguous())
+
+
+def holds_probabilities(value: Any, dim: int) -> bool:
+    """Whether the first rows along `dim` are non-negative, uneven, and sum to one."""
+    tensor = plain(value)
+    if tensor is None or not tensor.is_floating_point() or tensor.dim() < 2 or tensor.shape[dim] < 2:
+        return False
+    with unobserved():
+        rows = tensor.movedim(dim, -1)[(slice(4),) * (tensor.dim() - 1)].float()
+        slack = 1e-4 if tensor.element_size() > 2 else 2e-2
+        even = (rows == rows[..., :1]).all()
+        return rows.numel() > 0 and bool((rows >= 0).all() & ((rows.sum(-1) - 1).abs() < slack).all() & ~even)

@@ -1,1 +1,0 @@
-"""What one training pass did, read once for all data and loss checks. Nothing here reports."""

@@ -1,1 +1,0 @@
-"""Checks that gradients reach every part that is meant to learn."""

@@ -1,1 +1,0 @@
-"""Checks that dropout and batch norm are in the mode that a pass needs."""

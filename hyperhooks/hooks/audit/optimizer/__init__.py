@@ -1,1 +1,0 @@
-"""Follows gradients from backward to the weights that they should change."""

@@ -1,0 +1,85 @@
+"""Decides what the recorders take of the coming pass."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from hyperhooks.rules.rule import Wait
+from hyperhooks.trace import Parameter
+
+FIRST_PASSES = 8
+_TRACED_PASSES = 2
+_FIRST_STEPS, _PASSES_OF_FIRST_STEPS = 6, 256
+_MOST_TRACES_ON_REQUEST = 16
+_SHORTEST_GAP = 200
+"""In backward passes. A spot audit costs under one step, so its mean cost stays under 0.5%."""
+
+
+@dataclass
+class Plan:
+    passes: bool = False
+    """Record a `Trace` of the pass."""
+    trace: bool = False
+    """Record every operator in it."""
+    models: bool = False
+    """Keep the records of models and optimizers current."""
+    norms: bool = False
+    gradient_uses: bool = False
+    weights: set[Parameter] = field(default_factory=set)
+    samples: list[Parameter] = field(default_factory=list)
+    zeros: list[Parameter] = field(default_factory=list)
+
+
+class Schedule:
+    """A full audit follows each change to the run. Between them come spot audits of one pass, ever more rarely."""
+
+    def __init__(self) -> None:
+        self.plan = Plan()
+        self.is_spot_audit = False
+        self._passes_left = self._traces_left = self._requests_left = 0
+        self._last_step = self._last_pass = self._next_spot = self._spot_began = 0
+
+    def start_audit(self, steps: int, passes: int) -> None:
+        self.is_spot_audit = False
+        self._passes_left, self._traces_left = FIRST_PASSES, _TRACED_PASSES
+        self._last_step, self._last_pass = steps + _FIRST_STEPS, passes + _PASSES_OF_FIRST_STEPS
+        self._requests_left, self._next_spot = _MOST_TRACES_ON_REQUEST, passes + _SHORTEST_GAP
+
+    def start_spot_audit(self, passes: int, count: int) -> None:
+        if not self.plan.passes:
+            self.is_spot_audit, self._spot_began = True, passes
+        self._passes_left, self._traces_left = max(self._passes_left, count), max(self._traces_left, count)
+
+    def is_spot_due(self, passes: int) -> bool:
+        return passes >= self._next_spot
+
+    def in_first_steps(self, steps: int, passes: int) -> bool:
+        return steps < self._last_step and passes < self._last_pass
+
+    def count_pass(self, passes: int) -> None:
+        self._requests_left -= self.plan.trace and not self._traces_left
+        self._passes_left, self._traces_left = max(self._passes_left - 1, 0), max(self._traces_left - 1, 0)
+        if self.is_spot_audit and self.plan.passes:
+            # One that took several passes is paid for by a longer gap.
+            gap = max(_SHORTEST_GAP * (passes - self._spot_began), 4 * math.isqrt(passes))
+            self._next_spot = passes + gap
+        elif self.plan.passes:
+            self._next_spot = passes + _SHORTEST_GAP
+
+    def update_plan(self, waits: Iterable[Wait], wants_passes: bool, steps: int, passes: int) -> None:
+        waits, first = [wait for wait in waits if not wait.patient], self.in_first_steps(steps, passes)
+        requested = self._requests_left > 0 and any(wait.trace for wait in waits)
+        trace = self._traces_left > 0 or requested or (wants_passes and self.is_spot_audit)
+        audits_pass = trace or wants_passes or self._passes_left > 0
+        self.plan = Plan(
+            passes=audits_pass,
+            trace=trace,
+            models=first or audits_pass or bool(waits),
+            norms=first or any(wait.norms for wait in waits),
+            gradient_uses=any(wait.gradient_uses for wait in waits),
+            weights={parameter for wait in waits for parameter in wait.weights},
+            samples=[parameter for wait in waits for parameter in wait.samples],
+            zeros=[parameter for wait in waits for parameter in wait.zeros],
+        )

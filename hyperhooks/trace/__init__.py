@@ -1,0 +1,29 @@
+"""What the audit records of a run, as plain data, and the questions that several rules ask of it.
+
+Nothing here imports torch, so a record can be written by hand. A `Trace` holds token ids, which are
+training data, and so no record is ever stored.
+"""
+
+from hyperhooks.trace.data import Batch, Field, Loader
+from hyperhooks.trace.graph import ModelCall, Trace
+from hyperhooks.trace.loop import Backward, Clipping, LoopLog, Optimizer, Update
+from hyperhooks.trace.model import Layer, Model, Parameter
+from hyperhooks.trace.ops import Op, Site
+
+__all__ = [
+    "Backward",
+    "Batch",
+    "Clipping",
+    "Field",
+    "Layer",
+    "Loader",
+    "LoopLog",
+    "Model",
+    "ModelCall",
+    "Op",
+    "Optimizer",
+    "Parameter",
+    "Site",
+    "Trace",
+    "Update",
+]

@@ -1,0 +1,77 @@
+"""Follows values through a pass: what does the loss depend on, and where was the gradient's way cut?"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from hyperhooks.trace.graph import Trace
+from hyperhooks.trace.loop import LoopLog
+from hyperhooks.trace.model import Parameter
+from hyperhooks.trace.ops import Op
+from hyperhooks.trace.tokens import once_per_trace
+
+_COMPARES = ("_loss", "kl_div", "cross_entropy", "cross_entropy_with_logits", "sub")
+
+
+class Cut(NamedTuple):
+    op: Op
+    """The first on the way that has no gradient."""
+    only_target: bool
+    """From there on, the values serve only as the target of a loss."""
+
+    @property
+    def how(self) -> str:
+        return self.op.grad_off or {"data": ".data"}.get(self.op.name, self.op.name)
+
+    @property
+    def has_no_derivative(self) -> bool:
+        return not (self.op.floating or self.op.grad_off)
+
+
+def starving(log: LoopLog) -> list[Parameter]:
+    """The parameters that are meant to learn, and have had no gradient yet."""
+    by_hand = not any(optimizer.parameters for optimizer in log.optimizers)
+    waiting = (p for p in log.parameters if p.trainable and p.first_gradient is None)
+    return [p for p in waiting if p.in_optimizer or (by_hand and p.model and p.model.called)]
+
+
+@once_per_trace
+def feeding_loss(trace: Trace) -> dict[Op, bool]:
+    """The ops whose values reach the loss, each with whether they do so only as a target."""
+    found = dict.fromkeys([*trace.losses, *trace.escapes], False)
+    for op in reversed(trace.ops):
+        if op in found:
+            compares = op.needs_grad and op.name.endswith(_COMPARES)
+            for earlier in op.inputs:
+                as_target = found[op] or (compares and not earlier.needs_grad)
+                found[earlier] = found.get(earlier, True) and as_target
+    return found
+
+
+def reached_from(trace: Trace, parameters: list[Parameter]) -> dict[Op, int]:
+    """For each op, the parameters that a gradient could reach from its inputs, as one bit each."""
+    bit_of = {parameter: 1 << index for index, parameter in enumerate(parameters)}
+    bits: dict[Op, int] = {}
+    for op in trace.ops:
+        own = bit_of.get(op.parameter, 0) if op.parameter and op.needs_grad else 0
+        for earlier in op.inputs:
+            own |= bits.get(earlier, 0) if earlier.needs_grad else 0
+        if own:
+            bits[op] = own
+    return bits
+
+
+def cuts_of(traces: list[Trace], parameters: list[Parameter]) -> dict[Parameter, list[Cut]]:
+    """For each of these parameters that the loss depends on, where its gradient is lost."""
+    found: dict[Parameter, list[Cut]] = {}
+    for trace in traces:
+        feeding = feeding_loss(trace)
+        for op, bits in reached_from(trace, parameters).items():
+            while bits and op in feeding and not op.needs_grad:
+                index = bits.bit_length() - 1
+                bits ^= 1 << index
+                found.setdefault(parameters[index], []).append(Cut(op, feeding[op]))
+    # A function's own backward may well bridge the operators inside it.
+    return {
+        p: sorted(cuts, key=lambda cut: (cut.only_target, "Function" in cut.how)) for p, cuts in found.items()
+    }

@@ -1,0 +1,123 @@
+"""Lines the labels of a language loss up with the token ids that they were taken from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from hyperhooks.trace.graph import Trace
+from hyperhooks.trace.ops import REORDERS, Op, Slice, Targets
+from hyperhooks.trace.tokens import Tokens, once_per_trace, token_inputs
+
+IGNORED = -100
+NO_TOKEN_LOSS = "no loss was seen whose targets are the input's own tokens"
+_KEEPS_POSITIONS = REORDERS | {"log_softmax", "softmax", "linear", "addmm", "mm", "matmul", "layer_norm"}
+_KEEPS_POSITIONS |= {"div", "mul", "tanh"}
+
+
+@dataclass
+class Alignment:
+    """Labels beside their ids, both as [row, position]."""
+
+    tokens: Tokens
+    loss: Op | None
+    """None if the loss was not seen. Then these are the labels as transformers' causal models shift them."""
+    targets: Targets
+    ids: np.ndarray
+    labels: np.ndarray
+    counted: np.ndarray
+    offsets: list[int]
+    """Each k for which the label in column t is the id in column t + k."""
+    start: int | None
+    """The position whose scores meet the first column; None if that is not known."""
+
+    @property
+    def shifts(self) -> list[int]:
+        """How far ahead the model is asked to predict."""
+        return [] if self.start is None else [offset - self.start for offset in self.offsets]
+
+
+@once_per_trace
+def alignments(trace: Trace) -> list[Alignment]:
+    losses = [(op, op.targets, _cuts_of_scores(op)) for op in trace.class_losses if op.targets]
+    return _align(trace, losses) or _align(trace, _assumed_losses(trace))
+
+
+def _cuts_of_scores(loss: Op) -> list[Slice]:
+    return [cut for op in loss.inputs[0].chain(_KEEPS_POSITIONS) for cut in op.slices]
+
+
+def _assumed_losses(trace: Trace) -> list[tuple[None, Targets, list[Slice]]]:
+    labels, shifted = map(trace.transformers_argument, ("labels", "shift_labels"))
+    if labels is None or not any(call.model.shifts_labels for call in trace.calls):
+        return []
+    values = (labels[:, 1:] if shifted is None else shifted).ravel()
+    return [
+        (None, Targets(values, values != IGNORED, IGNORED), [Slice(labels.shape[1], 0, labels.shape[1] - 1)])
+    ]
+
+
+def _align(trace: Trace, losses: list) -> list[Alignment]:
+    first = (next(_candidates(tokens, *loss), None) for tokens in token_inputs(trace) for loss in losses)
+    return [alignment for alignment in first if alignment is not None]
+
+
+def _candidates(tokens: Tokens, loss: Op | None, targets: Targets, cuts: list[Slice]) -> Iterator[Alignment]:
+    for ids in (tokens.ids, tokens.ids.T):
+        rows, length = ids.shape
+        if targets.values.size % rows or not targets.values.size:
+            continue
+        for order in ("C", "F"):
+            labels, counted = (
+                item.reshape((rows, -1), order=order) for item in (targets.values, targets.counted)
+            )
+            start = _start(cuts, length, labels.shape[1])
+            # Virtual tokens and image features stand before the text.
+            labels, counted = labels[:, -length:], counted[:, -length:]
+            tried = range(start or 0, (start or 0) + 4)
+            if offsets := [offset for offset in tried if _matches(ids, labels, counted, offset)]:
+                yield Alignment(tokens, loss, targets, ids, labels, counted, offsets, start)
+
+
+def _start(cuts: list[Slice], length: int, width: int) -> int | None:
+    start = 0
+    for cut in cuts:
+        if cut.kept == width:
+            start, width = start + cut.start, cut.size
+    return start if width == length else None
+
+
+def _matches(ids: np.ndarray, labels: np.ndarray, counted: np.ndarray, offset: int) -> bool:
+    shifted = ids[:, offset : offset + labels.shape[1]]
+    labels, counted = labels[:, : shifted.shape[1]], counted[:, : shifted.shape[1]]
+    # A run of one id, such as padding, matches at any offset, and a row's last label may be in no input.
+    telling = counted.copy()
+    telling[:, 1:] &= labels[:, 1:] != labels[:, :-1]
+    last = counted.copy()
+    last[:, :-1] &= ~counted[:, 1:]
+    telling &= ~(last & (counted.sum(1, keepdims=True) > 2))
+    total = telling.sum()
+    return bool(total >= 6 and (shifted == labels)[telling].sum() >= 0.95 * total)
+
+
+def label_field(trace: Trace, targets: Targets) -> str:
+    """The name of the field that the labels come from, or plain `labels` if that cannot be told."""
+    inputs = {tokens.name for tokens in token_inputs(trace)}
+    wanted = set(targets.values[:256].tolist()) - {IGNORED}
+    others = [item for item in trace.fields if item.name not in inputs and item.matrix is not None]
+    if len(wanted) <= 2 or any(call.is_transformers for call in trace.calls):
+        return "labels"
+    return next((item.name for item in others if np.isin([*wanted], item.values).all()), "labels")
+
+
+def shifted_field(trace: Trace, tokens: Tokens, shift: int) -> str | None:
+    """The other field that holds the ids, moved left by `shift`."""
+    ahead = tokens.ids[:, shift:]
+    for item in trace.fields:
+        if item.name != tokens.name and item.values is not None and item.shape == tokens.ids.shape:
+            own = item.values[:, : ahead.shape[1]]
+            if (own >= 0).any() and (own == ahead)[own >= 0].mean() > 0.75:
+                return item.name
+    return None

@@ -1,0 +1,235 @@
+"""The events of the training loop, in their order.
+
+Every step leaves cheap rows. Source lines, clipping and the norms of gradients are recorded only in audited
+steps. A `Norms` array has the norm of each gradient of one optimizer, still scaled, with 0 for none.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from hyperhooks.trace.model import Model, Parameter
+
+Norms = np.ndarray
+
+
+class Samples(NamedTuple):
+    """The same few elements of a parameter, around one update."""
+
+    gradient: np.ndarray
+    before: np.ndarray
+    after: np.ndarray
+
+
+@dataclass(eq=False)
+class Optimizer:
+    kind: str
+    """Its class. Empty for updates that the loop makes by hand."""
+    source: str | None = None
+    """The line that made it."""
+    groups: list[list[Parameter]] = field(default_factory=list, repr=False)
+    planned_rates: list[float] = field(default_factory=list)
+    """What a scheduler multiplies, for each group. 0 without one."""
+    updates: deque[Update] = field(default_factory=lambda: deque(maxlen=64), repr=False)
+    """The latest ones, skipped ones too."""
+    has_stepped: bool = False
+    peak_rate: float = 0.0
+    is_stock: bool = True
+    """It comes from torch or transformers."""
+    state_keys: frozenset[str] = frozenset()
+    samples: list[dict[Parameter, Samples]] = field(default_factory=list, repr=False)
+    """For each update in which a rule waited for them: see `Wait.samples`."""
+    idle_passes: int = 0
+    """Backward passes that added to its gradients before its first step."""
+    cleared_passes: int = 0
+    """Those of them that started from cleared gradients."""
+    gone: bool = False
+
+    @property
+    def parameters(self) -> list[Parameter]:
+        return [parameter for group in self.groups for parameter in group]
+
+    def __str__(self) -> str:
+        return self.kind + (f" (made at {self.source})" if self.source else "")
+
+
+class Forward(NamedTuple):
+    """A training call whose output got a gradient."""
+
+    model: Model
+    eval_layers: frozenset[str] = frozenset()
+    source: str | None = None
+
+
+@dataclass(eq=False)
+class Backward:
+    step: int = 0
+    forwards: list[Forward] = field(default_factory=list)
+    """Outside audited steps, only those of a model in eval mode."""
+    source: str | None = None
+    stack: int = 0
+    """Equal for passes that the same chain of calls started."""
+    before: dict[Optimizer, Norms] = field(default_factory=dict)
+    after: dict[Optimizer, Norms] = field(default_factory=dict)
+    model_norms: dict[Parameter, float] = field(default_factory=dict)
+    """As `after`, for all parameters of the models that have a gradient."""
+    weights: dict[Optimizer, int | None] = field(default_factory=dict)
+    """A checksum of a few of each optimizer's weights."""
+    scale: float | None = None
+    """A GradScaler's."""
+    scale_by_hand: float | None = None
+    """The constant in `(loss * 1024).backward()`."""
+    # These three are recorded only while a rule waits for them: see `Wait.gradient_uses`.
+    feeds_inputs: bool = False
+    """It gave a gradient to an input, as for an adversarial example."""
+    was_read: bool = False
+    """The script computed something from the gradients that it left."""
+    reuses_earlier: bool = False
+    """After it, the script used the values, and not just a norm, of an earlier pass's gradients."""
+
+    def added_to(self, optimizer: Optimizer) -> bool:
+        before, after = self.before.get(optimizer), self.after.get(optimizer)
+        if after is None or not after.any():
+            return False
+        return (
+            before is None or before.shape != after.shape or not np.allclose(before, after, rtol=1e-9, atol=0)
+        )
+
+
+@dataclass(eq=False)
+class Clipping:
+    limit: float
+    parameters: dict[Parameter, bool] = field(default_factory=dict)
+    """Those of optimizers that it was given, each with whether it had a gradient."""
+    is_empty: bool = False
+    """It was given no tensor at all."""
+    source: str | None = None
+    total_norm: float | None = None
+    """None for clipping by value."""
+    scaled: bool = False
+    """The gradients still carried a GradScaler's scale."""
+    before: dict[Optimizer, Norms] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Update:
+    optimizer: Optimizer
+    step: int = 0
+    number: int = 0
+    """How many updates of this optimizer came before, not counting skipped ones."""
+    rates: tuple[float | None, ...] = ()
+    """For each group. None where it has no parameters, no rate, or keeps that on the device."""
+    same_zeros: int = 1
+    """In how many updates in a row the same groups have had a rate of zero."""
+    has_gradients: bool = True
+    skipped: bool = False
+    """A GradScaler found an overflow."""
+    scale: float | None = None
+    unscales_itself: bool = False
+    """It is fused, and has yet to divide by the scale."""
+    in_backward: bool = False
+    source: str | None = None
+    before: Norms | None = None
+    after: Norms | None = None
+
+    @property
+    def rate(self) -> float:
+        return max(filter(None, self.rates), default=0.0)
+
+    @property
+    def zero_groups(self) -> list[int]:
+        return [index for index, rate in enumerate(self.rates) if rate == 0]
+
+
+class Mark(NamedTuple):
+    kind: str
+    """`unscale`, `save` or `load`."""
+    step: int
+    source: str | None
+
+
+@dataclass(eq=False)
+class Evaluation:
+    """The calls of a trained model without grad between two backward passes."""
+
+    model: Model
+    step: int = 0
+    source: str | None = None
+    train_layers: list[str] = field(default_factory=list)
+    """The layers that were in train mode. None are listed if the called module was in eval mode."""
+    statistics_were_reset: bool = False
+    calls: int = 0
+    held_out_batches: int = 0
+    loader_passes: int = 0
+
+
+Row = Backward | Clipping | Update | Mark
+
+
+@dataclass(eq=False)
+class LoopLog:
+    rows: deque[Row] = field(default_factory=lambda: deque(maxlen=1024))
+    """The latest ones."""
+    models: list[Model] = field(default_factory=list)
+    optimizers: list[Optimizer] = field(default_factory=list)
+    steps: int = 0
+    """How many steps have had an update."""
+    first_step: int = 0
+    """The number of this launch's first step."""
+    accumulation: int | None = None
+    """As a trainer declares it."""
+    has_evaluated: bool = False
+    hidden_gradients: str | None = None
+    """Why `.grad` says nothing true about this run, if it does not."""
+    flat_shards: bool = False
+    """FSDP's first version holds a model, and takes `.grad` away for the length of every forward."""
+    ended: bool = False
+    crashed: bool = False
+
+    @property
+    def parameters(self) -> list[Parameter]:
+        return [parameter for model in self.models if not model.gone for parameter in model.parameters]
+
+    @property
+    def backwards(self) -> list[Backward]:
+        return [row for row in self.rows if isinstance(row, Backward)]
+
+    def add_update(self, update: Update) -> None:
+        optimizer = update.optimizer
+        earlier = next((old for old in reversed(optimizer.updates) if not old.skipped), None)
+        if earlier is not None:
+            update.number = earlier.number + 1
+            if 0 in update.rates and earlier.zero_groups == update.zero_groups:
+                update.same_zeros = earlier.same_zeros + 1
+        optimizer.has_stepped, optimizer.peak_rate = True, max(optimizer.peak_rate, update.rate)
+        optimizer.updates.append(update)
+        self.rows.append(update)
+
+    def leading_to(self, update: Update | None) -> list[Row]:
+        """The rows between an update and the one before it by the same optimizer.
+
+        For None, those since the latest update of any optimizer.
+        """
+        found: list[Row] = []
+        reached = update is None
+        for row in reversed(self.rows):
+            if reached and isinstance(row, Update) and (update is None or row.optimizer is update.optimizer):
+                break
+            found += [row] * reached
+            reached |= row is update
+        return found[::-1]
+
+    def audited_passes(self, update: Update) -> list[Row] | None:
+        """As `leading_to`, but None unless each backward pass has the norms of this optimizer's gradients."""
+        rows, own = self.leading_to(update), update.optimizer
+        norms = (
+            side.get(own) for row in rows if isinstance(row, Backward) for side in (row.before, row.after)
+        )
+        fits = update.before is not None and all(
+            n is not None and n.shape == update.before.shape for n in norms
+        )
+        return rows if fits else None
