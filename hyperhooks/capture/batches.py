@@ -1,4 +1,4 @@
-"""Records what the data pipeline offers, and has a pass traced when a batch brings an id that no table has."""
+"""Records what the data pipeline offers, and has a pass traced when a batch brings an id out of range."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class BatchRecorder(Hook):
         for name, value in fields.items():
             is_array = is_dense(value) or type(value).__module__ == "numpy"
             floating = is_array and "float" in str(value.dtype)
-            self._example_fields[name] = Field(name, (1, *value.shape) if is_array else None, floating)
+            self._example_fields[name] = Field(name, (1, *value.shape) if is_array else (), floating)
 
     def on_batch(self, event: events.Batch, context: Context) -> None:
         samples, self._collated = self._collated, None

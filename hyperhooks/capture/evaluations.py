@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -12,7 +13,6 @@ from hyperhooks.capture.models import ModelRecords
 from hyperhooks.capture.tracing import TRACING, TracingHook
 from hyperhooks.collector.context import Context
 from hyperhooks.events import Batch, Detail, Event, Mode, Root, RootCall, RootReturn
-from hyperhooks.events.model import is_under
 from hyperhooks.events.source import source_line
 from hyperhooks.rules.runner import Runner
 from hyperhooks.tensors.nested import flatten
@@ -21,6 +21,8 @@ from hyperhooks.trace import Trace
 from hyperhooks.trace.loop import Evaluation
 
 _TRACED_CALLS, _CALLS_TO_MEET_AGAIN = 2, 16
+_MOST_TRACES = 64
+"""A script may evaluate a new copy of its model on every step."""
 _FIRST_EVALUATIONS, _MOST_EVALUATIONS = 4, 64
 """After the first few, only those that start with a pass over a loader are recorded."""
 
@@ -34,7 +36,7 @@ class EvaluationRecorder(TracingHook):
         self._traced: WeakKeyDictionary[Root, Counter[str]] = WeakKeyDictionary()
         self._random_states: dict[torch.device, torch.Tensor] = {}
         self._open: dict[Root, tuple[str, Evaluation]] = {}
-        self._evaluations = 0
+        self._evaluations = self._traces = 0
         self._training_data: set[int] = set()
         self._latest_data: int | None = None
         """The id of the dataset that gave a batch since the last call."""
@@ -67,7 +69,8 @@ class EvaluationRecorder(TracingHook):
     def _begin_trace(self, event: RootCall, traced: bool) -> None:
         root = event.call.root
         counts = self._traced.setdefault(root, Counter())
-        if counts[event.call.name] < _TRACED_CALLS:
+        if counts[event.call.name] < _TRACED_CALLS and self._traces < _MOST_TRACES:
+            self._traces += 1
             counts[event.call.name] += 1
             self._models.read_modes(root)
             self.graph = GraphBuilder(
@@ -85,7 +88,7 @@ class EvaluationRecorder(TracingHook):
         trace.drew_random_numbers = not all(map(torch.equal, before.values(), random_states(before).values()))
         if trace.drew_random_numbers and not trace.traced:
             self._calls_to_trace[event.mode] = _CALLS_TO_MEET_AGAIN
-        self._runner.judge("eval_trace", None, context, eval_trace=trace)
+        self._runner.judge(context, eval_trace=trace)
 
     def _count_call(self, event: RootCall, data: int | None, loader_started: bool) -> None:
         root, part = event.call.root, event.call.name
@@ -94,21 +97,15 @@ class EvaluationRecorder(TracingHook):
         ):
             self._evaluations += 1
             row = Evaluation(self._models.model_of(root), event.step, source_line(own_code=True))
-            # Where a `validation_step` calls the parts, the others are in the same mode.
-            active = {
-                name: module
-                for name, module in root.named_modules()
-                if module.training and event.module.training
-            }
-            row.train_layers = list(active) if any(is_under(name, part) for name in active) else []
-            norms = [
-                active[name]
-                for name in row.train_layers
-                if getattr(row.model.layers.get(name), "running_mean", None)
-            ]
-            row.statistics_were_reset = any(
-                norm.momentum is None or int(norm.num_batches_tracked) == 0 for norm in norms[:1]
-            )  # type: ignore[arg-type]
+            if event.module.training:
+                # Where a `validation_step` calls the parts, the others are in the same mode.
+                self._models.read_modes(root)
+                row.train_layers = [layer for layer in row.model.layers.values() if layer.training]
+                first = next((layer.name for layer in row.train_layers if layer.running_mean), None)
+                norm: Any = dict(root.named_modules()).get(first or "?")
+                row.statistics_were_reset = bool(first) and (
+                    norm.momentum is None or not norm.num_batches_tracked
+                )
             self._open[root] = part, row
         if root in self._open and self._open[root][0] == part:
             row = self._open[root][1]
@@ -119,6 +116,6 @@ class EvaluationRecorder(TracingHook):
     def on_backward_start(self, event: Event, context: Context) -> None:
         finished, self._open = self._open, {}
         for _, row in finished.values():
-            self._runner.judge("evaluation", None, context, evaluation=row)
+            self._runner.judge(context, evaluation=row)
 
     on_run_end = on_backward_start

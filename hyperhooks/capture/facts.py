@@ -61,12 +61,11 @@ def _getitem(op: Op, tensor: Tensor, index: Any) -> None:
     first_from_end = items.index(...) if ... in items else len(items)
     for position, item in enumerate(items[: tensor.dim() + 1]):
         axis = position if position < first_from_end else position - len(items)
-        if type(item) is slice and -tensor.dim() <= axis < tensor.dim():
-            if all(end is None or type(end) is int for end in (item.start, item.stop)) and item.step is None:
-                kept = range(tensor.shape[axis])[item]
-                op.slices += (Slice(tensor.shape[axis], kept.start, len(kept)),) * (
-                    len(kept) < tensor.shape[axis]
-                )
+        if type(item) is not slice or item.step is not None or not -tensor.dim() <= axis < tensor.dim():
+            continue
+        if all(end is None or type(end) is int for end in (item.start, item.stop)):
+            kept = range(size := tensor.shape[axis])[item]
+            op.slices += (Slice(size, kept.start, len(kept)),) if len(kept) < size else ()
 
 
 def _narrow(op: Op, input: Any = None, *_: Any, **__: Any) -> None:

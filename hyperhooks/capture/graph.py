@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from itertools import chain
 from typing import Any
@@ -170,7 +170,7 @@ class GraphBuilder:
                 waiting += op.inputs
 
     def site_of(self, root: Root | None, module: str | None) -> Site:
-        return Site(root and self._models.model_of(root), module, *calling_lines())
+        return Site(self._models.model_of(root) if root else None, module, *calling_lines())
 
     def enter_module(self, module: Module | None) -> None:
         self._module = module
@@ -194,7 +194,8 @@ class GraphBuilder:
 
     def _read_arguments(self, op: Op, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         inputs = op.inputs
-        for key, value in chain(enumerate(args), kwargs.items()):
+        arguments: Iterable[tuple[int | str, Any]] = chain(enumerate(args), kwargs.items())
+        for key, value in arguments:
             kind = type(value)
             if issubclass(kind, Tensor):
                 inputs.append(self.op_of(value))

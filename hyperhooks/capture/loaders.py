@@ -55,7 +55,7 @@ def _describe(loader: DataLoader[Any]) -> Loader:
 
 
 def _length(loader: DataLoader[Any]) -> float:
-    """As far as it is known to go on. It may run the dataset's `__len__`, so it is read only on a suspicion."""
+    """In batches. This runs the dataset's `__len__`, so it is read only once a first batch has repeated."""
     if isinstance(loader.dataset, IterableDataset):
         return 1 if loader.batch_size is None else 2
     try:
@@ -162,4 +162,4 @@ class LoaderRecorder(Hook):
                 self._model_inputs,
                 self._loaders == 1 and not self._evaluates,
             )
-            self._runner.judge("loader", None, context, loader=record)
+            self._runner.judge(context, loader=record)

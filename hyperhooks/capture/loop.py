@@ -52,7 +52,7 @@ class LoopRecorder(Hook):
     optional = ("on_unscale", "on_state_saved", "on_weights_loaded")
 
     def __init__(self, runner: Runner, models: ModelRecords) -> None:
-        self.checks = runner.checks_of("update", "model", "loop")
+        self.checks = runner.checks_of("update", "model", "log")
         self._runner, self._log, self._models = runner, runner.log, models
         self._weights = WeightReader(models)
         self._by_hand = Optimizer("")
@@ -125,7 +125,7 @@ class LoopRecorder(Hook):
             if self._takes_norms() and event.norms.readable:
                 self._note_norms(event, row, run)
         if is_due or (plan.passes and self._has_changed):
-            self._runner.judge("loop", None, context)
+            self._runner.judge(context, log=self._log)
             self._runner.replan(context)
         self._has_changed = False
         if is_due or self._weights_step != event.step:
@@ -136,7 +136,9 @@ class LoopRecorder(Hook):
         """Not right after an update, since the loop may copy one weight to the other then."""
         for root in run.roots if not micro else ():
             model = self._models.model_of(root)
-            if root.trained and (self._has_changed or any(tie.equal and not tie.shared for tie in model.ties)):
+            if root.trained and (
+                self._has_changed or any(tie.equal and not tie.shared for tie in model.ties)
+            ):
                 model.ties = read_ties(root)
 
     def _note_forwards(self, event: BackwardEnd, row: Backward) -> None:
@@ -166,11 +168,8 @@ class LoopRecorder(Hook):
     def _refresh(self, run: RunState, fed: Sequence[Param] = ()) -> None:
         log = self._log
         self._models.refresh(run, between_passes=True)
-        log.steps, log.first_step, log.accumulation = (
-            run.steps,
-            run.first_step,
-            run.trainer and run.trainer.accumulation,
-        )
+        log.steps, log.first_step = run.steps, run.first_step
+        log.accumulation = run.trainer.accumulation if run.trainer else None
         log.hidden_gradients = next(filter(None, (root.hidden_gradients for root in run.roots)), None)
         log.flat_shards = any("FullyShardedDataParallel" in root.wrappers for root in run.roots)
         for optimizer, record in self._live_optimizers(run):
@@ -200,9 +199,8 @@ class LoopRecorder(Hook):
     def on_clip(self, event: Clip, context: Context) -> None:
         if self._takes_norms():
             clipped = set(map(id, event.tensors))
-            row = Clipping(
-                event.limit, source=source_line(own_code=True), scaled=event.scaled, is_empty=not clipped
-            )
+            source = source_line(own_code=True)
+            row = Clipping(event.limit, event.step, source=source, scaled=event.scaled, is_empty=not clipped)
             for optimizer, record in self._live_optimizers(context.run):
                 pairs = [
                     (t, p)
@@ -277,7 +275,7 @@ class LoopRecorder(Hook):
             run.steps - 1, run.backwards
         )
         is_due = self._is_unusual_and_due(row) or is_audited
-        if not (is_due or runner.has_open_cases):
+        if not (is_due or runner.questions):
             return
         if is_due and not runner.schedule.plan.models:
             self._refresh(run)
@@ -285,7 +283,7 @@ class LoopRecorder(Hook):
         if runner.schedule.plan.models or is_due:
             self._modes.clear()
             self._read_models(run)
-        runner.judge("update", row.optimizer, context, only_open=not is_due, update=row)
+        runner.judge(context, row.optimizer, only_open=not is_due, update=row)
         self._judge_run(context, only_open=not is_due)
 
     def _read_models(self, run: RunState) -> None:
@@ -296,8 +294,8 @@ class LoopRecorder(Hook):
 
     def _judge_run(self, context: Context, only_open: bool = False) -> None:
         for model in self._log.models:
-            self._runner.judge("model", model, context, only_open or model.gone, model=model)
-        self._runner.judge("loop", None, context, only_open)
+            self._runner.judge(context, model, only_open or model.gone, model=model)
+        self._runner.judge(context, None, only_open, log=self._log)
         self._runner.replan(context)
 
     def _is_unusual_and_due(self, row: Update) -> bool:
@@ -321,7 +319,7 @@ class LoopRecorder(Hook):
         if log.rows:
             self._weights.read(self._runner.schedule.plan.weights)
             for record in [record for record in log.optimizers if record.updates]:
-                self._runner.judge_last_update(record, context)
+                self._runner.judge(context, record, update=record.updates[-1])
             self._judge_run(context)
 
 

@@ -1,4 +1,4 @@
-"""Keeps a plain record of each watched model and optimizer, and knows the live tensor behind each parameter."""
+"""Keeps a plain record of each watched model and optimizer, and the live tensor behind each parameter."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
-from hyperhooks.capture.values import shape_of
 from hyperhooks._torch.modules import buffer_table, child_table, parameter_table
+from hyperhooks.capture.values import shape_of
 from hyperhooks.events import Param, Root, RunState
 from hyperhooks.events.optimizers import held_by, rate_of
 from hyperhooks.events.source import is_library
@@ -71,11 +72,9 @@ class ModelRecords:
         self._described: dict[Root, list[Param]] = {}
         self.parameters: dict[Param, Parameter] = {}
         self._by_tensor: dict[int, Parameter] = {}
-        self._tensor_ids: dict[Parameter, int] = {}
-        self._readers: dict[Parameter, Callable[[], Tensor | None]] = {}
-        self._optimizers: weakref.WeakKeyDictionary[torch.optim.Optimizer, Optimizer] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._tensor_ids: WeakKeyDictionary[Parameter, int] = WeakKeyDictionary()
+        self._readers: WeakKeyDictionary[Parameter, Callable[[], Tensor | None]] = WeakKeyDictionary()
+        self._optimizers: WeakKeyDictionary[torch.optim.Optimizer, Optimizer] = WeakKeyDictionary()
         self._bare: dict[Optimizer, dict[int, Parameter]] = {}
 
     def forget_structure(self) -> None:
@@ -92,7 +91,7 @@ class ModelRecords:
         return model
 
     def _describe_model(self, root: Root, model: Model) -> None:
-        self._described[root], adapters = root.parameters, set()
+        self._described[root], current, adapters = root.parameters, set(root.parameters), set()
         earlier, model.layers = model.layers, {}
         for name, module in root.named_modules():
             layer = Layer(name, type(module).__name__, module.training, not child_table(module))
@@ -114,6 +113,7 @@ class ModelRecords:
             model.layers.setdefault(name, layer)
             adapters.update(_active_adapters(name, module))
         model.parameters, model.trunk = [], root.trunk
+        self._forget(lambda param: param.root is root and param not in current)
         for param in root.parameters:
             parameter = self.parameters.setdefault(param, Parameter(param.name, (), model))
             parameter.is_adapter = param.name in adapters or parameter.layer_name in adapters
@@ -162,13 +162,9 @@ class ModelRecords:
 
     def optimizer_of(self, optimizer: torch.optim.Optimizer, run: RunState) -> Optimizer:
         if (record := self._optimizers.get(optimizer)) is None:
-            facts, is_stock = (
-                run.optimizers.get(optimizer),
-                type(optimizer).__module__.startswith(("torch.optim.", "transformers.")),
-            )
-            record = self._optimizers[optimizer] = Optimizer(
-                type(optimizer).__name__, facts and facts.source, is_stock=is_stock
-            )
+            kind, facts = type(optimizer), run.optimizers.get(optimizer)
+            record = self._optimizers[optimizer] = Optimizer(kind.__name__, facts.source if facts else None)
+            record.is_stock = kind.__module__.startswith(("torch.optim.", "transformers."))
             self._log.optimizers.append(record)
         return record
 
@@ -203,19 +199,17 @@ class ModelRecords:
             model.gone = root.module is None or root not in run.roots
         for record in log.optimizers:
             record.gone = record not in alive
-        dropped: list[Parameter | None] = []
         for root in [root for root, model in self._models.items() if model.gone][:-_MOST_GONE]:
-            model = self._models.pop(root)
-            log.models.remove(model)
+            log.models.remove(self._models.pop(root))
             self._described.pop(root, None)
-            dropped += [self.parameters.pop(param) for param in list(self.parameters) if param.root is root]
-            dropped += [layer.running_mean for layer in model.layers.values()]
+        self._forget(lambda param: param.root not in self._models)
         for record in [record for record in log.optimizers if record.gone][:-_MOST_GONE]:
             log.optimizers.remove(record)
-            dropped += self._bare.pop(record, {}).values()
-        for parameter in filter(None, dropped):
-            self._readers.pop(parameter, None)
-            self._tensor_ids.pop(parameter, None)
+            self._bare.pop(record, None)
+
+    def _forget(self, applies: Callable[[Param], bool]) -> None:
+        for param in list(filter(applies, self.parameters)):
+            del self.parameters[param]
 
     def parameter_with(self, tensor: Tensor, running: nn.Module | None) -> Parameter | None:
         """FSDP lends the running module a copy, which only that module's table knows."""

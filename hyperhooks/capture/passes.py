@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import replace
 
 from hyperhooks.capture.batches import BatchRecorder
@@ -46,7 +47,7 @@ class PassRecorder(TracingHook):
         self, runner: Runner, models: ModelRecords, batches: BatchRecorder, find_tokenizers: FindTokenizers
     ) -> None:
         super().__init__()
-        self.checks = runner.checks_of("pass", "lookup")
+        self.checks = runner.checks_of("trace", "lookup")
         self._runner, self._models, self._batches = runner, models, batches
         self._find_tokenizers = find_tokenizers
         self._strays = StrayFinder(models)
@@ -83,7 +84,7 @@ class PassRecorder(TracingHook):
         if op.lookup is not None and op.targets is None:
             self._batches.table_sizes.add(op.lookup.rows)
         trace.batch = self._batches.for_trace(context)
-        if self._runner.judge("lookup", None, context, lookup=op, trace=trace):
+        if self._runner.judge(context, lookup=op, trace=trace):
             context.announce()  # the operator is about to crash
 
     def on_root_call(self, event: RootCall, context: Context) -> None:
@@ -181,13 +182,10 @@ class PassRecorder(TracingHook):
         graph.end_backward()
         trace = graph.trace
         trace.strays = self._strays.find(context.run)
-        if (
-            not any(op.targets.counted.any() for op in trace.class_losses if op.targets)
-            and event.norms.readable
-        ):
-            trace.loss_is_nan = event.norms.loss != event.norms.loss
+        if not trace.has_counted_labels and event.norms.readable:
+            trace.loss_is_nan = math.isnan(event.norms.loss or 0)
             trace.has_gradient = event.norms.total > 0
-        self._runner.judge_pass(trace, context)
+        self._runner.judge(context, trace=trace)
         for check in self._runner.checks_of("lookup"):
             context.blind(trace.hidden, check) if trace.hidden else context.skip(
                 "no lookup in a table was seen", check

@@ -72,7 +72,9 @@ def read_field(name: str, value: Any) -> Field:
         tensor = plain(value)
         if tensor is not None and ((tensor == 0) | (tensor == 1)).all():
             values = integers(tensor != 0)
-    return Field(name, tuple(value.shape), floating, values, value.is_contiguous())
+    field = Field(name, tuple(value.shape), floating, contiguous=value.is_contiguous())
+    field.values = field.values if values is None else values
+    return field
 
 
 def holds_probabilities(value: Any, dim: int) -> bool:

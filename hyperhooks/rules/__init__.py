@@ -1,7 +1,4 @@
-"""The audit's rules: pure functions over `hyperhooks.trace`, one in each file. Nothing here imports torch.
-
-docs/architecture.md shows how to add one.
-"""
+"""The audit's rules: pure functions over `hyperhooks.trace`, one in each file. Nothing here imports torch."""
 
 from __future__ import annotations
 
@@ -9,9 +6,10 @@ import pkgutil
 from functools import cache
 from importlib import import_module
 
-from hyperhooks.rules.rule import Blind, Rule, Skip, Verdicts, Wait, found, rule
+from hyperhooks.rules.rule import Rule, rule
+from hyperhooks.rules.verdicts import Blind, Facts, Skip, Verdict, Verdicts, Wait, cannot_see, found
 
-__all__ = ["Blind", "Rule", "Skip", "Verdicts", "Wait", "found", "rule"]
+__all__ = ["Blind", "Facts", "Rule", "Skip", "Verdict", "Verdicts", "Wait", "cannot_see", "found", "rule"]
 
 FAMILIES = ("optimizer", "flow", "mode", "loss", "data")
 
@@ -19,10 +17,10 @@ FAMILIES = ("optimizer", "flow", "mode", "loss", "data")
 @cache
 def rules_of(family: str) -> list[Rule]:
     package = import_module(f"{__name__}.{family}")
-    modules = [
-        import_module(f"{package.__name__}.{item.name}") for item in pkgutil.iter_modules(package.__path__)
+    names = (f"{package.__name__}.{item.name}" for item in pkgutil.iter_modules(package.__path__))
+    return [
+        value for name in names for value in vars(import_module(name)).values() if isinstance(value, Rule)
     ]
-    return [value for module in modules for value in vars(module).values() if isinstance(value, Rule)]
 
 
 def default_rules() -> list[Rule]:

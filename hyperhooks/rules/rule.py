@@ -1,178 +1,97 @@
-"""What a rule is, and what it may yield. One that yields no alarm, `Skip`, `Blind` or `Wait` has passed."""
+"""A rule: a pure function over the record, with its code and its explanation."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+import re
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from hyperhooks.findings import Finding, Severity
-from hyperhooks.trace import Model, Op, Parameter, Trace
+from hyperhooks.rules.verdicts import Blind, Found, Skip, Verdict, Verdicts, Wait
 
-SUBJECTS = {
-    "trace": "pass",
-    "traces": "pass",
-    "lookup": "lookup",
-    "eval_trace": "eval_trace",
-    "evaluation": "evaluation",
-    "loader": "loader",
-    "update": "update",
-    "model": "model",
-    "log": "loop",
+_PHASE_OF_SUBJECT = {
+    **dict.fromkeys(("trace", "traces", "lookup"), "forward"),
+    **dict.fromkeys(("update", "model", "log"), "update"),
+    **dict.fromkeys(("eval_trace", "evaluation"), "evaluation"),
+    "loader": "data",
 }
-"""The name of a rule's first argument says when it is run."""
 _FURTHER_ARGUMENTS = ("trace", "traces", "log", "final")
 
-
-class Skip(NamedTuple):
-    """The rule does not apply to this run."""
-
-    reason: str
-
-
-class Blind(NamedTuple):
-    """The rule applies, but the record cannot show what it needs."""
-
-    reason: str
-
-
-@dataclass(frozen=True)
-class Wait:
-    """The rule needs more of the run. If that never comes, it is blind for this reason."""
-
-    reason: str
-    trace: bool = False
-    """Trace every operator of the next pass."""
-    norms: bool = False
-    """Go on recording the norms of gradients."""
-    weights: Sequence[Parameter] = ()
-    """Read these parameters' values, to tell whether they move."""
-    samples: Sequence[Parameter] = ()
-    """Sample these parameters around each update."""
-    zeros: Sequence[Parameter] = ()
-    """Find the operator where these parameters' gradients become zero."""
-    gradient_uses: bool = False
-    """Follow what the script itself does with the gradients."""
-    patient: bool = False
-    """Wait for any number of steps, on the cheap rows alone."""
-
-
-@dataclass(frozen=True)
-class Found:
-    finding: Finding
-    confirm: int = 1
-    """It is reported once this many judgements in a row have yielded it."""
-    confirm_at_end: int | None = None
-    """How many are enough if the run ends first."""
-
-
-Verdicts = Iterator[Found | Skip | Blind | Wait]
-
-
-def found(
-    message: str,
-    fix: str = "",
-    *,
-    owner: str | None = None,
-    model: Model | None = None,
-    at: Op | None = None,
-    severity: Severity | None = None,
-    confirm: int = 1,
-    confirm_at_end: int | None = None,
-    instead: dict[str, Any] | None = None,
-    **facts: Any,
-) -> Found:
-    """A finding of the rule that yields it.
-
-    `owner` is a module or parameter of `model`, or a field if there is no model. `at` gives both, and the
-    source line. `instead` replaces other fields of the `Finding`. All further keywords are its facts.
-    """
-    if at is not None:
-        facts = {"operator": at.name, "source": at.site.source, **facts}
-        if owner is None:
-            owner, model = at.site.module, at.site.model or model
-    if model is not None:
-        owner, facts["root"] = owner or model.name, model.name
-    finding = Finding("", Severity.INFO, message.strip(), owner_fqn=owner, facts=facts, remediation=fix)
-    return _Draft(
-        finding, confirm, confirm_at_end, {**({"severity": severity} if severity else {}), **(instead or {})}
-    )
-
-
-@dataclass(frozen=True)
-class _Draft(Found):
-    """Its rule has yet to fill in the code, and whatever `overrides` leaves open."""
-
-    overrides: dict[str, Any] = field(default_factory=dict)
-
-
-def cannot_see(trace: Trace, reason: str) -> Blind | Wait:
-    """For a rule that needs operators which this pass lacks."""
-    return Wait(reason, trace=True) if not (trace.hidden or trace.traced) else Blind(trace.hidden or reason)
+Outcome = Finding | Skip | Blind | Wait
 
 
 @dataclass(frozen=True, eq=False)
 class Rule:
-    function: Callable[..., Verdicts]
+    function: Callable[..., Verdict | Verdicts]
     arguments: tuple[str, ...]
     code: str
     severity: Severity
-    why: str
     check: str
-    phase: str | None
+    phase: str
     explains: tuple[str, ...]
     needs: str
+    confirm: int
+    confirm_at_end: int
 
     @property
     def subject(self) -> str:
-        return SUBJECTS[self.arguments[0]]
+        """The name of its first argument says when it is run."""
+        return "trace" if self.arguments[0] == "traces" else self.arguments[0]
 
     @property
     def explanation(self) -> str:
         return inspect.getdoc(self.function) or ""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> list[Found | Skip | Blind | Wait]:
-        return [
-            self._complete(item) if isinstance(item, _Draft) else item
-            for item in self.function(*args, **kwargs)
-        ]
+    def _paragraph(self, lead: str) -> str:
+        match = re.search(rf"^{lead}: (.*?)(\n\n|\Z)", self.explanation, re.MULTILINE | re.DOTALL)
+        return " ".join(match[1].split()) if match else ""
 
-    def _complete(self, draft: _Draft) -> Found:
-        own = {"code": self.code, "severity": self.severity, "why_unsafe": self.why, "phase": self.phase}
-        finding = replace(draft.finding, **{**own, "explains": self.explains, **draft.overrides})
-        return Found(finding, draft.confirm, draft.confirm_at_end)
+    def __call__(self, *args: Any, **kwargs: Any) -> list[Outcome]:
+        result = self.function(*args, **kwargs)
+        outcomes: list[Outcome] = []
+        for item in result if isinstance(result, Iterator) else [result]:
+            if isinstance(item, Found):
+                own: dict[str, Any] = {"code": self.code, "severity": self.severity, "phase": self.phase}
+                own |= {
+                    "why_unsafe": self._paragraph("Why it matters"),
+                    "remediation": self._paragraph("Fix"),
+                }
+                outcomes.append(Finding(**{**own, "explains": self.explains, **item.fields}))
+                if not item.sure:
+                    outcomes.append(Skip(f"it found {self.code}, but that may be meant"))
+            elif isinstance(item, Outcome):
+                outcomes.append(item)
+            elif item is not None:
+                raise TypeError(f"it gave a {type(item).__name__}, and not found(...), Skip, Blind or Wait")
+        return outcomes
 
 
 def rule(
     code: str,
     severity: Severity | str,
-    why: str = "",
     *,
     check: str | None = None,
     phase: str | None = None,
     explains: Collection[str] = (),
-    needs: Literal["ops", "gradients", "norms", "nothing"] | None = None,
-) -> Callable[[Callable[..., Verdicts]], Rule]:
-    """Makes a rule of a generator function, whose docstring is its explanation.
+    needs: Literal["ops", "calls", "gradients", "norms"] | None = None,
+    confirm: int = 1,
+    confirm_at_end: int | None = None,
+) -> Callable[[Callable[..., Verdict | Verdicts]], Rule]:
+    """Makes a rule of a function. docs/rules.md describes the arguments, and the form of its docstring."""
 
-    `why` ends the sentence "Why it matters:". `explains` lists codes that are mere symptoms of this one.
-
-    With `needs="ops"`, the default for a rule over traces, it sees traced passes only, and is blind in place
-    of passing where operators are hidden. With `gradients`, it is blind where a framework hides them. With
-    `norms`, it also sees only updates that have the norms of their gradients.
-    """
-
-    def make(function: Callable[..., Verdicts]) -> Rule:
-        arguments = tuple(inspect.signature(function).parameters)
-        if not arguments or arguments[0] not in SUBJECTS or not set(arguments[1:]) <= set(_FURTHER_ARGUMENTS):
+    def make(function: Callable[..., Verdict | Verdicts]) -> Rule:
+        subject, *others = arguments = tuple(inspect.signature(function).parameters) or ("",)
+        if subject not in _PHASE_OF_SUBJECT or not set(others) <= set(_FURTHER_ARGUMENTS):
             raise TypeError(
-                f"the rule {function.__name__} must take one of {', '.join(SUBJECTS)} as its first argument, "
-                f"and then only {', '.join(_FURTHER_ARGUMENTS)}."
+                f"the rule {function.__name__} must take one of {', '.join(_PHASE_OF_SUBJECT)} as its first "
+                f"argument, and then only {', '.join(_FURTHER_ARGUMENTS)}"
             )
-        need = needs or ("ops" if SUBJECTS[arguments[0]] == "pass" else "nothing")
+        need = needs or ("ops" if subject.startswith("trace") else "calls")
+        where = (check or code, phase or _PHASE_OF_SUBJECT[subject], tuple(explains))
         return Rule(
-            function, arguments, code, Severity(severity), why, check or code, phase, tuple(explains), need
+            function, arguments, code, Severity(severity), *where, need, confirm, confirm_at_end or confirm
         )
 
     return make

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from hyperhooks.rules.rule import Wait
+from hyperhooks.rules.verdicts import Wait
 from hyperhooks.trace import Parameter
 
 FIRST_PASSES = 8
@@ -33,27 +33,24 @@ class Plan:
 
 
 class Schedule:
-    """A full audit follows each change to the run. Between them come spot audits of one pass, ever more rarely."""
+    """A full audit follows each change to the run. Spot audits of one pass come between, ever more rarely."""
 
     def __init__(self) -> None:
         self.plan = Plan()
         self.is_spot_audit = False
         self._passes_left = self._traces_left = self._requests_left = 0
-        self._last_step = self._last_pass = self._next_spot = self._spot_began = 0
+        self._last_step = self._last_pass = self.next_spot_audit = self._spot_began = 0
 
     def start_audit(self, steps: int, passes: int) -> None:
         self.is_spot_audit = False
         self._passes_left, self._traces_left = FIRST_PASSES, _TRACED_PASSES
         self._last_step, self._last_pass = steps + _FIRST_STEPS, passes + _PASSES_OF_FIRST_STEPS
-        self._requests_left, self._next_spot = _MOST_TRACES_ON_REQUEST, passes + _SHORTEST_GAP
+        self._requests_left, self.next_spot_audit = _MOST_TRACES_ON_REQUEST, passes + _SHORTEST_GAP
 
     def start_spot_audit(self, passes: int, count: int) -> None:
         if not self.plan.passes:
             self.is_spot_audit, self._spot_began = True, passes
         self._passes_left, self._traces_left = max(self._passes_left, count), max(self._traces_left, count)
-
-    def is_spot_due(self, passes: int) -> bool:
-        return passes >= self._next_spot
 
     def in_first_steps(self, steps: int, passes: int) -> bool:
         return steps < self._last_step and passes < self._last_pass
@@ -64,9 +61,9 @@ class Schedule:
         if self.is_spot_audit and self.plan.passes:
             # One that took several passes is paid for by a longer gap.
             gap = max(_SHORTEST_GAP * (passes - self._spot_began), 4 * math.isqrt(passes))
-            self._next_spot = passes + gap
+            self.next_spot_audit = passes + gap
         elif self.plan.passes:
-            self._next_spot = passes + _SHORTEST_GAP
+            self.next_spot_audit = passes + _SHORTEST_GAP
 
     def update_plan(self, waits: Iterable[Wait], wants_passes: bool, steps: int, passes: int) -> None:
         waits, first = [wait for wait in waits if not wait.patient], self.in_first_steps(steps, passes)

@@ -6,14 +6,16 @@ training data, and so no record is ever stored.
 
 from hyperhooks.trace.data import Batch, Field, Loader
 from hyperhooks.trace.graph import ModelCall, Trace
-from hyperhooks.trace.loop import Backward, Clipping, LoopLog, Optimizer, Update
+from hyperhooks.trace.loop import Backward, Clipping, Evaluation, LoopLog, Optimizer, Update
 from hyperhooks.trace.model import Layer, Model, Parameter
-from hyperhooks.trace.ops import Op, Site
+from hyperhooks.trace.ops import Attention, Op, Site
 
 __all__ = [
+    "Attention",
     "Backward",
     "Batch",
     "Clipping",
+    "Evaluation",
     "Field",
     "Layer",
     "Loader",

@@ -8,6 +8,7 @@ from hyperhooks.trace.loop import LoopLog, Optimizer
 from hyperhooks.trace.model import Parameter
 from hyperhooks.trace.parts import Part, members, size_of, unmoved, witnesses
 
+TOO_SHORT = "the run was too short to tell whether parameters outside the optimizer change"
 _STEPS_TO_PROVE, _STEPS_AT_END = 6, 3
 """The first is more than a GAN's critic takes before the generator's turn."""
 

@@ -3,43 +3,48 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from hyperhooks.trace.model import Shape
 
-Fingerprint = frozenset[tuple[object, ...]]
+Fingerprint = frozenset[tuple[Any, ...]]
 """One entry for each tensor of a batch whose values vary, starting with its number of elements."""
 
 
 @dataclass(eq=False)
 class Field:
     name: str
-    shape: Shape | None = None
-    """None if it is no tensor, or if only its name is known."""
+    shape: Shape = ()
+    """Empty also if it is no tensor, or if only its name is known."""
     floating: bool = False
-    values: np.ndarray | None = None
-    """A copy, for whole numbers and for a mask that is written with 0.0 and 1.0."""
+    values: np.ndarray = field(default_factory=lambda: np.arange(0))
+    """A copy, for whole numbers and for a mask that is written with 0.0 and 1.0. Otherwise empty."""
     contiguous: bool = True
     used: bool = False
     """A traced operator was given it."""
 
     @property
     def matrix(self) -> np.ndarray | None:
-        return self.values if self.values is not None and self.values.ndim == 2 else None
+        return self.values if self.values.ndim == 2 else None
 
     @property
     def is_mask(self) -> bool:
-        return self.matrix is not None and self.matrix.min() >= 0 and self.matrix.max() <= 1
+        return self.values.ndim == 2 and self.values.min() >= 0 and self.values.max() <= 1
 
     @property
     def is_features(self) -> bool:
-        return self.floating and len(self.shape or ()) > 1 and self.values is None
+        return self.floating and len(self.shape) > 1 and not self.values.size
 
     @property
     def is_signal(self) -> bool:
         """Whether it has the form of images, video or audio features."""
-        return self.floating and len(self.shape or ()) > 2
+        return self.floating and len(self.shape) > 2
+
+    def is_shaped_like(self, shape: Shape) -> bool:
+        """Apart from the number of samples."""
+        return bool(shape and self.shape) and shape[1:] == self.shape[1:]
 
 
 @dataclass
@@ -67,9 +72,9 @@ class Batch:
             return (
                 "The dataset has it, but remove_unused_columns takes it out, since forward does not name it."
             )
-        return "The examples have it, but it is lost when they are collated." * (
-            name in (*self.example_fields, *self.columns)
-        )
+        if name in self.example_fields or name in self.columns:
+            return "The examples have it, but it is lost when they are collated."
+        return ""
 
 
 @dataclass

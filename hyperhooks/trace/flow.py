@@ -8,6 +8,7 @@ from hyperhooks.trace.graph import Trace
 from hyperhooks.trace.loop import LoopLog
 from hyperhooks.trace.model import Parameter
 from hyperhooks.trace.ops import Op
+from hyperhooks.trace.parts import members, parts_of, unmoved
 from hyperhooks.trace.tokens import once_per_trace
 
 _COMPARES = ("_loss", "kl_div", "cross_entropy", "cross_entropy_with_logits", "sub")
@@ -27,12 +28,34 @@ class Cut(NamedTuple):
     def has_no_derivative(self) -> bool:
         return not (self.op.floating or self.op.grad_off)
 
+    def __str__(self) -> str:
+        _, _, line, own_line = self.op.site
+        return f"{self.how} at {line}" + ("" if own_line in (None, line) else f" (called from {own_line})")
+
 
 def starving(log: LoopLog) -> list[Parameter]:
     """The parameters that are meant to learn, and have had no gradient yet."""
     by_hand = not any(optimizer.parameters for optimizer in log.optimizers)
     waiting = (p for p in log.parameters if p.trainable and p.first_gradient is None)
-    return [p for p in waiting if p.in_optimizer or (by_hand and p.model and p.model.called)]
+    return members(unmoved(p for p in waiting if p.in_optimizer or (by_hand and p.model and p.model.called)))
+
+
+def possible_originals(suspects: list[Parameter], fed: list[Parameter]) -> dict[Parameter, list[Parameter]]:
+    """For one matrix of each part, the trained ones that it may be a copy of, as a target network is."""
+    found = {}
+    for part in parts_of(suspects)[:32]:
+        for own in [p for p in part.parameters if p.is_matrix and len(part.parameters) > 1][:1]:
+            home, rest = part.model.part_of(own.name), own.name.partition(".")[2]
+            alike = [p for p in fed if p.shape == own.shape]
+            others = [p for p in alike if p.model is not part.model or part.model.part_of(p.name) != home]
+            found[own] = sorted(others, key=lambda p: p.name.partition(".")[2] != rest)[:4]
+    return found
+
+
+def why_unseen(traces: list[Trace]) -> str | None:
+    """Why these passes may not show all that ran, if so."""
+    hidden = next((trace.hidden for trace in traces if trace.hidden), None)
+    return hidden or (None if any(trace.traced for trace in traces) else "no pass could be traced")
 
 
 @once_per_trace

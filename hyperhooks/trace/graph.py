@@ -10,7 +10,7 @@ import numpy as np
 
 from hyperhooks.trace.data import Batch, Field
 from hyperhooks.trace.model import Model, Shape, Stray
-from hyperhooks.trace.ops import MATRIX_LAYERS, OPAQUE, Op
+from hyperhooks.trace.ops import MATRIX_LAYERS, OPAQUE, Attention, Op
 
 _MOST_LOSS_OPS = 400
 
@@ -83,9 +83,21 @@ class Trace:
         return [op for op in self.loss_ops if op.targets is not None]
 
     @cached_property
-    def attention_ops(self) -> list[Op]:
+    def attentions(self) -> list[tuple[Op, Attention]]:
         """The first few after each lookup: later layers only repeat them."""
-        return [op for op in self.ops if op.attention is not None]
+        return [(op, op.attention) for op in self.ops if op.attention is not None]
+
+    @property
+    def has_counted_labels(self) -> bool:
+        return any(op.targets.counted.any() for op in self.class_losses if op.targets)
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether `ops` has every operator of the pass."""
+        return self.traced and not self.hidden
+
+    def ops_before(self, op: Op) -> list[Op]:
+        return self.ops[: self.ops.index(op)]
 
     @property
     def fields(self) -> Iterator[Field]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -59,7 +60,7 @@ def _assumed_losses(trace: Trace) -> list[tuple[None, Targets, list[Slice]]]:
     ]
 
 
-def _align(trace: Trace, losses: list) -> list[Alignment]:
+def _align(trace: Trace, losses: Sequence[tuple[Op | None, Targets, list[Slice]]]) -> list[Alignment]:
     first = (next(_candidates(tokens, *loss), None) for tokens in token_inputs(trace) for loss in losses)
     return [alignment for alignment in first if alignment is not None]
 
@@ -102,22 +103,40 @@ def _matches(ids: np.ndarray, labels: np.ndarray, counted: np.ndarray, offset: i
     return bool(total >= 6 and (shifted == labels)[telling].sum() >= 0.95 * total)
 
 
-def label_field(trace: Trace, targets: Targets) -> str:
-    """The name of the field that the labels come from, or plain `labels` if that cannot be told."""
-    inputs = {tokens.name for tokens in token_inputs(trace)}
-    wanted = set(targets.values[:256].tolist()) - {IGNORED}
-    others = [item for item in trace.fields if item.name not in inputs and item.matrix is not None]
-    if len(wanted) <= 2 or any(call.is_transformers for call in trace.calls):
-        return "labels"
-    return next((item.name for item in others if np.isin([*wanted], item.values).all()), "labels")
+@once_per_trace
+def shifts(trace: Trace) -> set[int]:
+    """How far ahead the losses of this pass ask the model to predict."""
+    return {shift for alignment in alignments(trace) for shift in alignment.shifts}
 
 
-def shifted_field(trace: Trace, tokens: Tokens, shift: int) -> str | None:
-    """The other field that holds the ids, moved left by `shift`."""
-    ahead = tokens.ids[:, shift:]
+def blank_field(trace: Trace) -> str | None:
+    """One that holds nothing but the ignore index, unless another holds labels of the same shape."""
+    ignoring = [item for item in trace.fields if IGNORED in item.values]
+    partly = [item.shape for item in ignoring if (item.values != IGNORED).any()]
+    return next((item.name for item in ignoring if item.shape not in partly), None)
+
+
+def shifted_field(trace: Trace, tokens: Tokens) -> str | None:
+    """The other field that holds the ids, moved left by one."""
     for item in trace.fields:
-        if item.name != tokens.name and item.values is not None and item.shape == tokens.ids.shape:
-            own = item.values[:, : ahead.shape[1]]
-            if (own >= 0).any() and (own == ahead)[own >= 0].mean() > 0.75:
+        if item.name != tokens.name and item.values.shape == tokens.ids.shape:
+            own = item.values[:, :-1]
+            if (own >= 0).any() and (own == tokens.ids[:, 1:])[own >= 0].mean() > 0.75:
                 return item.name
     return None
+
+
+def about_labels(trace: Trace, loss: Op | None, message: str) -> dict[str, Any]:
+    """Arguments for `found`, which name the field that the labels come from and the line of their loss."""
+    wanted = list(set(loss.targets.values[:256].tolist()) - {IGNORED}) if loss and loss.targets else []
+    inputs = {tokens.name for tokens in token_inputs(trace)}
+    fields = (item for item in trace.fields if item.name not in inputs and item.matrix is not None)
+    name = next(
+        (item.name for item in fields if len(wanted) > 2 and np.isin(wanted, item.values).all()), None
+    )
+    is_transformers = any(call.is_transformers for call in trace.calls)
+    return {
+        "message": f"{message}\nThe labels reach {trace.describe_loss(loss)}.",
+        "owner": "labels" if is_transformers else blank_field(trace) or name or "labels",
+        "source": trace.source_of(loss),
+    }

@@ -8,13 +8,15 @@ from __future__ import annotations
 
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import dropwhile, takewhile
 from typing import NamedTuple
 
 import numpy as np
 
-from hyperhooks.trace.model import Model, Parameter
+from hyperhooks.trace.model import Layer, Model, Parameter
 
 Norms = np.ndarray
+_STEPS_KEPT = 32
 
 
 class Samples(NamedTuple):
@@ -52,6 +54,11 @@ class Optimizer:
     @property
     def parameters(self) -> list[Parameter]:
         return [parameter for group in self.groups for parameter in group]
+
+    @property
+    def fed(self) -> list[Parameter]:
+        """Those of the models that have had a gradient."""
+        return [item for item in self.parameters if item.model and item.first_gradient is not None]
 
     def __str__(self) -> str:
         return self.kind + (f" (made at {self.source})" if self.source else "")
@@ -103,6 +110,7 @@ class Backward:
 @dataclass(eq=False)
 class Clipping:
     limit: float
+    step: int = 0
     parameters: dict[Parameter, bool] = field(default_factory=dict)
     """Those of optimizers that it was given, each with whether it had a gradient."""
     is_empty: bool = False
@@ -113,6 +121,11 @@ class Clipping:
     scaled: bool = False
     """The gradients still carried a GradScaler's scale."""
     before: dict[Optimizer, Norms] = field(default_factory=dict)
+
+    @property
+    def factor(self) -> float:
+        """What clipping by norm multiplied the gradients by."""
+        return min(1.0, self.limit / (self.total_norm + 1e-6)) if self.total_norm else 1.0
 
 
 @dataclass(eq=False)
@@ -159,7 +172,7 @@ class Evaluation:
     model: Model
     step: int = 0
     source: str | None = None
-    train_layers: list[str] = field(default_factory=list)
+    train_layers: list[Layer] = field(default_factory=list)
     """The layers that were in train mode. None are listed if the called module was in eval mode."""
     statistics_were_reset: bool = False
     calls: int = 0
@@ -173,7 +186,7 @@ Row = Backward | Clipping | Update | Mark
 @dataclass(eq=False)
 class LoopLog:
     rows: deque[Row] = field(default_factory=lambda: deque(maxlen=1024))
-    """The latest ones."""
+    """Those of the latest steps."""
     models: list[Model] = field(default_factory=list)
     optimizers: list[Optimizer] = field(default_factory=list)
     steps: int = 0
@@ -195,6 +208,11 @@ class LoopLog:
         return [parameter for model in self.models if not model.gone for parameter in model.parameters]
 
     @property
+    def fed(self) -> list[Parameter]:
+        """Those that have had a gradient."""
+        return [parameter for parameter in self.parameters if parameter.first_gradient is not None]
+
+    @property
     def backwards(self) -> list[Backward]:
         return [row for row in self.rows if isinstance(row, Backward)]
 
@@ -208,23 +226,18 @@ class LoopLog:
         optimizer.has_stepped, optimizer.peak_rate = True, max(optimizer.peak_rate, update.rate)
         optimizer.updates.append(update)
         self.rows.append(update)
+        while self.rows[0].step < update.step - _STEPS_KEPT:
+            self.rows.popleft()
 
-    def leading_to(self, update: Update | None) -> list[Row]:
-        """The rows between an update and the one before it by the same optimizer.
+    def leading_to(self, update: Update) -> list[Row]:
+        """The rows between an update and the one before it by the same optimizer."""
+        earlier = dropwhile(lambda row: row is not update, reversed(self.rows))
+        next(earlier, None)
+        rows = takewhile(lambda row: getattr(row, "optimizer", None) is not update.optimizer, earlier)
+        return list(rows)[::-1]
 
-        For None, those since the latest update of any optimizer.
-        """
-        found: list[Row] = []
-        reached = update is None
-        for row in reversed(self.rows):
-            if reached and isinstance(row, Update) and (update is None or row.optimizer is update.optimizer):
-                break
-            found += [row] * reached
-            reached |= row is update
-        return found[::-1]
-
-    def audited_passes(self, update: Update) -> list[Row] | None:
-        """As `leading_to`, but None unless each backward pass has the norms of this optimizer's gradients."""
+    def audited_rows(self, update: Update) -> list[Row]:
+        """As `leading_to`, but empty unless each backward pass has this optimizer's gradient norms."""
         rows, own = self.leading_to(update), update.optimizer
         norms = (
             side.get(own) for row in rows if isinstance(row, Backward) for side in (row.before, row.after)
@@ -232,4 +245,4 @@ class LoopLog:
         fits = update.before is not None and all(
             n is not None and n.shape == update.before.shape for n in norms
         )
-        return rows if fits else None
+        return rows if fits else []

@@ -50,6 +50,15 @@ class Parameter:
         return math.prod(self.shape)
 
     @property
+    def is_matrix(self) -> bool:
+        return len(self.shape) > 1
+
+    @property
+    def is_frozen(self) -> bool:
+        """It has been so for the whole run."""
+        return not self.trainable and self.first_gradient is None
+
+    @property
     def layer_name(self) -> str:
         return self.name.rpartition(".")[0]
 

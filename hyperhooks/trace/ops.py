@@ -57,6 +57,9 @@ class Site(NamedTuple):
         return self.model.layers.get(self.module or "") if self.model else None
 
 
+_NOWHERE = Site()
+
+
 @dataclass(eq=False)
 class Lookup:
     """Ids that choose rows of a table, or labels that choose classes."""
@@ -86,17 +89,24 @@ class Attention:
 
     rows: int
     length: int
-    visible: np.ndarray | None = None
-    """Whether a query sees a key, as [row, query, key], for the first rows and the sampled `queries`."""
+    visible: np.ndarray = field(default_factory=lambda: np.arange(0))
+    """Whether a query sees a key, as [row, query, key], for the first rows and the sampled `queries`.
+
+    Empty if that could not be read.
+    """
     queries: np.ndarray = field(default_factory=lambda: np.arange(0))
     recurrent: bool = False
     one_way: bool = False
     """It is recurrent in one direction, or was given an order of positions."""
 
     @property
+    def shape(self) -> Shape:
+        return self.rows, self.length
+
+    @property
     def causal(self) -> bool:
         """Whether many positions are kept from seeing the next one, which others do see."""
-        if self.visible is None:
+        if not self.visible.size:
             return self.one_way
         inner = np.flatnonzero(self.queries < self.length - 1)
         at = self.queries[inner]
@@ -128,7 +138,7 @@ class Op:
     inputs: list[Op] = field(default_factory=list, repr=False)
     shape: Shape = ()
     needs_grad: bool = True
-    site: Site = Site()
+    site: Site = _NOWHERE
     settings: dict[int | str, Any] = field(default_factory=dict)
     """Its arguments that are no tensors, by position or keyword."""
     floating: bool = True

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
+from os.path import commonprefix
 
 from hyperhooks.sampling import spread
 from hyperhooks.trace.model import Model, Parameter, Shape
@@ -20,7 +20,7 @@ class Part:
 
     @property
     def is_tower(self) -> bool:
-        """Whether it is a module that should run. An expert or a block that waits for its turn has a number."""
+        """Whether it is a module that should run. An expert or block that waits its turn has a number."""
         return (
             bool(self.name)
             and self.name in self.model.layers
@@ -91,23 +91,14 @@ def at(source: str | None) -> str:
     return f" at {source}" if source else ""
 
 
-def describe(parameters: Collection[Parameter]) -> str:
+def describe(parameters: Collection[Parameter], beside: Iterable[Parameter] | None = None) -> str:
     """Such as `encoder (LSTM) and head (Linear) of Tagger (6 parameters)`."""
-    parts = parts_of(parameters)
+    parts = parts_of(parameters, beside)
     count = "1 parameter" if len(parameters) == 1 else f"{len(parameters):,} parameters"
     models = list(dict.fromkeys(part.model.name for part in parts if part.name))
     return f"{listed(parts) or 'bare tensors'}{' of ' + listed(models) if models else ''} ({count})"
 
 
-def about(parameters: Collection[Parameter]) -> dict[str, Any]:
-    """The owner and facts of a finding about these parameters, as arguments for `found`."""
-    parts = parts_of(parameters)
-    if not parts:
-        return {}
-    largest = max(parts, key=lambda part: size_of(part.parameters))
-    return {
-        "owner": largest.name,
-        "model": largest.model,
-        "parts": [str(part) for part in parts[:20]],
-        "parameters": [parameter.name for parameter in spread(members(parts), 20)],
-    }
+def common_layer(parameters: Iterable[Parameter]) -> str:
+    """The deepest that holds them all; empty if that is the whole model."""
+    return ".".join(commonprefix([parameter.name.split(".")[:-1] for parameter in parameters]))

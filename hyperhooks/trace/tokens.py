@@ -1,4 +1,4 @@
-"""Finds the token ids of a pass, and the padding among them."""
+"""Finds the token ids of a pass."""
 
 from __future__ import annotations
 
@@ -11,9 +11,8 @@ import numpy as np
 
 from hyperhooks.trace.graph import Trace
 from hyperhooks.trace.model import Model
-from hyperhooks.trace.ops import Op
+from hyperhooks.trace.ops import Attention, Op
 
-MODALITIES = ("image", "video", "audio")
 Answer = TypeVar("Answer")
 
 
@@ -48,13 +47,11 @@ class Tokens:
     def ops_after(self, trace: Trace) -> list[Op]:
         return trace.ops[trace.ops.index(self.op) + 1 :] if self.op else trace.ops
 
-    def attention(self, trace: Trace) -> list[Op]:
-        """The attention and recurrent operators that come after the lookup, and have the ids' shape."""
+    def attentions(self, trace: Trace) -> list[tuple[Op, Attention]]:
+        """Those that come after the lookup, and have the ids' shape."""
         fits = (self.ids.shape, self.ids.shape[::-1])
         return [
-            op
-            for op in self.ops_after(trace)
-            if op.attention and (op.attention.rows, op.attention.length) in fits
+            (op, op.attention) for op in self.ops_after(trace) if op.attention and op.attention.shape in fits
         ]
 
 
@@ -92,12 +89,12 @@ def looked_up(trace: Trace) -> list[Tokens]:
 
 
 def _field_with(trace: Trace, lookup: Op, ids: np.ndarray) -> str | None:
-    """The field that these ids are, or are the start of. Labels may equal them, so their source comes first."""
+    """The field that these ids are, or are the start of. Labels may equal them, so the graph comes first."""
     source = lookup.inputs[0].producer().given if lookup.inputs else None
-    for item in (source, *trace.fields):
-        if item and (values := item.matrix) is not None:
-            if any(np.array_equal(part, ids) for part in (values, values[:, :-1], values.T)):
-                return item.name
+    for item in filter(None, (source, *trace.fields)):
+        parts = () if item.matrix is None else (item.values, item.values[:, :-1], item.values.T)
+        if any(np.array_equal(part, ids) for part in parts):
+            return item.name
     return None
 
 
@@ -119,53 +116,3 @@ def token_inputs(trace: Trace) -> list[Tokens]:
         if found:
             return found
     return []
-
-
-def padding_mask(trace: Trace, ids: np.ndarray) -> np.ndarray | None:
-    """The mask that came with the ids: transformers' own, or a field that is 0 on one id alone."""
-    if (declared := trace.transformers_argument("attention_mask")) is not None:
-        return declared if declared.shape == ids.shape else None
-    masks = (item.values for item in trace.fields if item.is_mask and item.shape == ids.shape)
-    return next((m for m in masks if m is not None and m.any() and len(np.unique(ids[m == 0])) <= 1), None)
-
-
-@dataclass
-class Padding:
-    id: int
-    declared: bool
-    runs: np.ndarray
-    """Where the id stands in runs at the rows' ends."""
-    sure: np.ndarray
-    """The same, less the tokens next to the text, which may really begin or end it."""
-
-
-def find_padding(trace: Trace, ids: np.ndarray, padding_idx: int | None = None) -> Padding | None:
-    """Padding is known by its shape: runs of one id, of differing lengths, at one end of the rows."""
-    declared = [*trace.special("pad"), *([] if padding_idx is None else [padding_idx])]
-    tallies = (np.unique(column, return_counts=True) for column in (ids[:, -1], ids[:, 0]))
-    commonest = [int(values[counts.argmax()]) for values, counts in tallies]
-    for candidate in dict.fromkeys([*declared, *trace.special("eos"), *commonest]):
-        also_text = candidate in trace.special("eos") or candidate in trace.special("bos")
-        found = ids == candidate
-        for side in (-1, 1):
-            runs = np.logical_and.accumulate(found[:, ::side], axis=1)[:, ::side]
-            if padding := _as_padding(candidate, found, runs, candidate in declared, also_text):
-                return padding
-    return None
-
-
-def _as_padding(
-    token: int, found: np.ndarray, runs: np.ndarray, declared: bool, also_text: bool
-) -> Padding | None:
-    lengths = runs.sum(1)
-    # Runs of one length in all rows are slots of the task, such as the blanks of a copy task.
-    varied = len(set(lengths.tolist())) > 1 or (declared and len(runs) == 1)
-    if not varied or (not declared and len(set(lengths[lengths > 1].tolist())) < 2):
-        return None
-    if found.sum() > 1.05 * runs.sum() and not (also_text and lengths.max() > 3):
-        return None
-    sure = runs.copy()
-    for _ in range(2 if also_text else 0 if declared else 1):
-        wider = np.pad(sure, ((0, 0), (1, 1)), constant_values=True)
-        sure &= wider[:, :-2] & wider[:, 2:]
-    return Padding(token, declared, runs, sure) if sure.sum() >= 3 else None

@@ -375,7 +375,7 @@ def test_a_users_own_modes_are_left_as_they_are():
     with hyperhooks.attach(model, hooks=[hook, StatsHook()]):
         assert work(model) == 3 * 2 * (4 * 8 + 8 * 2)
     assert hook.names.count("linear") == 4
-    assert hook.names[-3:] == ["square", "sum", "backward"]
+    assert hook.names[-3:] == ["linear", "square", "sum"]
     assert torch._C._len_torch_function_stack() == 0
 
 

@@ -1,10 +1,9 @@
-from __future__ import annotations
-
-from hyperhooks.findings import Severity
 from hyperhooks.rules import Skip, Verdicts, found, rule
-from hyperhooks.trace import ModelCall, Trace
+from hyperhooks.rules.data.dropped_field import SYMPTOMS
+from hyperhooks.trace import Trace
 from hyperhooks.trace.tokens import comes_in_runs, token_inputs
 
+_CODE = "batch-field-dropped"
 _TRANSFORMERS_ARGUMENTS = {
     "image": ("pixel_values", "images"),
     "video": ("pixel_values_videos",),
@@ -12,68 +11,55 @@ _TRANSFORMERS_ARGUMENTS = {
 }
 
 
-@rule(
-    "batch-field-dropped",
-    Severity.ERROR,
-    "the model trains without this input, and the loss still falls.",
-    check="batch-fields",
-    phase="data",
-    explains=["tower-never-runs", "no-gradient", "zero-gradient", "batch-field-dropped"],
-    needs="nothing",
-)
+@rule(_CODE, "error", check="batch-fields", phase="data", explains=[*SYMPTOMS, _CODE], needs="calls")
 def nothing_fills_the_placeholders(trace: Trace) -> Verdicts:
     """It is an error if the ids hold image, video or audio placeholders, and nothing takes their place.
     Batches of text alone are no fault.
 
+    Why it matters: the model trains without this input, and the loss still falls.
+
+    Fix: carry the field through the dataset, the collator and every forward on the way.
+
     Bad:
 
-        loss = llava(captions, labels=captions.masked_fill(captions == IMAGE, -100)).loss
+        loss = llava(captions, labels=caption_labels).loss
 
     Good:
 
-        loss = llava(captions, pixel_values=images, labels=captions.masked_fill(captions == IMAGE, -100)).loss
+        loss = llava(captions, pixel_values=images, labels=caption_labels).loss
     """
-    inputs, calls = token_inputs(trace), trace.calls
-    held = [
-        (kind, token)
-        for kind in _TRANSFORMERS_ARGUMENTS
-        for token in trace.special(kind)
-        for t in inputs[:1]
-        if (t.ids == token).any()
-    ]
-    if not (held and calls and all(call.whole for call in calls)):
-        yield Skip("the model itself was not given any placeholder tokens")
+    inputs, batch = token_inputs(trace), trace.batch
+    if not (inputs and trace.calls and all(call.whole for call in trace.calls)):
+        yield Skip("the model itself was not given any token ids")
         return
-    call, ids = calls[0], inputs[0].ids
-    others = [
-        item
-        for item in trace.fields
-        if item.is_features or item.name in _declared(call, *_TRANSFORMERS_ARGUMENTS)
+    call, ids = trace.calls[0], inputs[0].ids
+    declared = {
+        kind: [name for name in names if name in call.accepts]
+        for kind, names in _TRANSFORMERS_ARGUMENTS.items()
+    }
+    given = [
+        item for item in trace.fields if item.is_features or any(item.name in d for d in declared.values())
     ]
-    if any(item.used or item.shape is None or trace.hidden or not trace.traced for item in others):
+    if given and (not trace.is_complete or any(item.used or not item.shape for item in given)):
         return
-    for kind, token in held:
-        offered = {**trace.batch.example_fields, **trace.batch.fields}
-        names = [*(item.name for item in others), *_declared(call, kind)]
-        names += [name for name, item in offered.items() if item.is_features and name in call.accepts]
-        if not names and not call.model.model_type:
-            names = [name for name in call.accepts if name not in call.fields][:1]
+    offered = [item for item in (*batch.example_fields.values(), *batch.fields.values()) if item.is_features]
+    held = {token: kind for kind in declared for token in trace.special(kind) if token in ids}
+    for token, kind in held.items():
+        names = [
+            *(item.name for item in given),
+            *declared[kind],
+            *(i.name for i in offered if i.name in call.accepts),
+        ]
+        names += [name for name in call.accepts if name not in call.fields and not call.model.model_type]
+        name = next(iter(names), "")
         lost = (
-            f"The model is given {names[0]}, but its forward never uses that."
-            if others
-            else trace.batch.where_lost(next(iter(names), ""))
+            f"The model is given {name}, but its forward never uses that."
+            if given
+            else batch.where_lost(name)
         )
-        if names and (comes_in_runs(ids, token) or ((ids == token).any(1).all() and (lost or len(ids) > 3))):
-            yield found(
-                f"{inputs[0].name} holds {kind} tokens (id {token}), but {names[0]} never takes their place.\n"
-                + f"{lost}\nThe model is called from {call.source}.".lstrip(),
-                f"carry {names[0]} through the dataset, the collator and every forward on the way.",
-                owner=names[0],
-                field=names[0],
-                source=call.source,
+        if name and (comes_in_runs(ids, token) or ((ids == token).any(1).all() and (lost or len(ids) > 3))):
+            message = (
+                f"{inputs[0].name} holds {kind} tokens (id {token}), but {name} never takes their place."
             )
-
-
-def _declared(call: ModelCall, *kinds: str) -> list[str]:
-    names = (name for kind in kinds for name in _TRANSFORMERS_ARGUMENTS[kind])
-    return [name for name in names if name in call.accepts and call.model.model_type]
+            message += f"\n{lost}\nThe model is called from {call.source}."
+            yield found(message, owner=name, field=name, source=call.source)

@@ -1,29 +1,23 @@
-from __future__ import annotations
+from itertools import takewhile
 
-from hyperhooks.findings import Severity
-from hyperhooks.rules import Skip, Verdicts, Wait, found, rule
-from hyperhooks.rules.rule import cannot_see
+from hyperhooks.rules import Skip, Verdict, cannot_see, found, rule
 from hyperhooks.trace import Trace
-from hyperhooks.trace.labels import NO_TOKEN_LOSS, alignments, label_field
-from hyperhooks.trace.tokens import Tokens, token_inputs
+from hyperhooks.trace.labels import NO_TOKEN_LOSS, about_labels, alignments, shifts
+from hyperhooks.trace.tokens import token_inputs
 
 _MOVES = ("cat", "concat", "roll", "pad", "narrow", "flip", "getitem", "setitem")
 
 
-@rule(
-    "labels-not-shifted",
-    Severity.ERROR,
-    "the model learns to copy its input. The loss falls to zero, and generation repeats one token.",
-    check="label-shift",
-    phase="forward",
-    needs="nothing",
-)
-def targets_are_the_input(traces: list[Trace], final: bool) -> Verdicts:
-    """Error. A causal model is trained to predict, at position t, the token that it reads at t. The loss falls
-    to zero and the model learns nothing.
+@rule("labels-not-shifted", "error", check="label-shift", needs="calls", confirm=2, confirm_at_end=1)
+def targets_are_the_input(traces: list[Trace]) -> Verdict:
+    """Error. A causal model is trained to predict, at position t, the token that it reads at t. The check is
+    skipped for models that see ahead, such as autoencoders and masked language models, and for models that
+    shift their embeddings inside.
 
-    The check is skipped for models that see ahead, such as autoencoders and masked language models, and for
-    models that shift their embeddings inside.
+    Why it matters: the model learns to copy its input. The loss falls to zero, and generation repeats one
+    token.
+
+    Fix: compare logits[:, :-1] with labels[:, 1:], or shift the decoder's input to the right.
 
     Bad:
 
@@ -33,47 +27,26 @@ def targets_are_the_input(traces: list[Trace], final: bool) -> Verdicts:
 
         loss = F.cross_entropy(llama(ids).logits[:, :-1].mT, labels[:, 1:])
     """
-    shifts = [{shift for alignment in alignments(trace) for shift in alignment.shifts} for trace in traces]
-    if any(1 in own for own in shifts):
-        return
-    suspects = [trace for trace, own in zip(traces, shifts, strict=True) if own == {0}]
-    if not suspects:
-        yield Skip(NO_TOKEN_LOSS)
-        return
-    trace = max(suspects, key=lambda trace: trace.traced)
+    if any(1 in shifts(trace) for trace in traces):
+        return None
+    trace = max((trace for trace in traces if shifts(trace) == {0}), key=lambda t: t.traced, default=None)
+    if trace is None:
+        return Skip(NO_TOKEN_LOSS)
+    if not trace.is_complete:
+        return cannot_see(trace, "the model's attention was not seen")
     alignment, inputs = [item for item in alignments(trace) if item.shifts][-1], token_inputs(trace)
     tokens = alignment.tokens
-    attention = [op.attention for op in tokens.attention(trace) if op.attention]
-    # Two recurrent networks may be an autoencoder's halves, with one vector between them.
-    is_decoder_only = (
-        bool(attention) and attention[0].causal and sum(item.recurrent for item in attention) < 2
+    moves = (
+        op for op in takewhile(lambda op: not op.attention, tokens.ops_after(trace)) if op.name in _MOVES
     )
-    if trace.hidden or not trace.traced:
-        yield cannot_see(trace, "the model's attention was not seen")
-    elif tokens is not inputs[-1] or _may_shift_inside(trace, tokens):
-        yield Skip("the targets equal the input, but the model may shift them inside")
-    elif not (any(item.causal for item in attention) if inputs[1:] else is_decoder_only):
-        yield Skip("the targets equal the input, and the model was not seen to be causal")
-    elif len(suspects) < 2 and not final:
-        yield Wait("the run was too short to tell whether another loss predicts the next token")
-    else:
-        yield found(
-            f"The target for position t is the token at t of {tokens.name}, which the causal model can see.\n"
-            f"The labels were never shifted, and meet the scores in {trace.describe_loss(alignment.loss)}.",
-            "compare logits[:, :-1] with labels[:, 1:], or shift the decoder's input to the right.",
-            owner=label_field(trace, alignment.targets),
-            shift=0,
-            inputs=tokens.name,
-            source=trace.source_of(alignment.loss),
-        )
-
-
-def _may_shift_inside(trace: Trace, tokens: Tokens) -> bool:
-    """Whether the embeddings were cut, joined or rolled before the first attention."""
-    sizes = sorted(tokens.op.shape) if tokens.op else None
-    for op in tokens.ops_after(trace):
-        if op.attention:
-            break
-        if op.name in _MOVES and any(sorted(other.shape) == sizes for other in op.inputs):
-            return True
-    return False
+    moved = [sorted(other.shape) for op in moves for other in op.inputs]
+    if tokens is not inputs[-1] or (tokens.op and sorted(tokens.op.shape) in moved):
+        return Skip("the targets equal the input, but the model may shift them inside")
+    attentions = [attention for _, attention in tokens.attentions(trace)]
+    # With no encoder, two recurrent networks may be an autoencoder's halves, with one vector between them.
+    if len(inputs) == 1:
+        attentions = attentions[:1] if sum(item.recurrent for item in attentions) < 2 else []
+    if not any(item.causal for item in attentions):
+        return Skip("the targets equal the input, and the model was not seen to be causal")
+    message = f"The target for position t is the token at t of {tokens.name}, which the causal model can see."
+    return found(**about_labels(trace, alignment.loss, message), shift=0, inputs=tokens.name)

@@ -1,26 +1,25 @@
-from __future__ import annotations
-
-from hyperhooks.findings import Severity
-from hyperhooks.rules import Verdicts, Wait, found, rule
+from hyperhooks.rules import Verdict, Wait, found, rule
 from hyperhooks.trace import Model, Trace
 from hyperhooks.trace.parts import at, listed
 
 
 @rule(
     "unregistered-module",
-    Severity.ERROR,
-    "it is not trained, not saved, and not switched by eval() or moved by to().",
+    "error",
     phase="forward",
     explains=["param-not-in-optimizer", "dropout-in-evaluation"],
 )
-def module_is_outside_the_tree(model: Model, traces: list[Trace], final: bool) -> Verdicts:
+def module_is_outside_the_tree(model: Model, traces: list[Trace], final: bool) -> Verdict:
     """Error. A module or parameter gets gradients, but is missing from the model's tree and from every
-    optimizer. It is not trained or saved, and `eval()` and `to()` pass it by.
+    optimizer. It is found in a list, tuple, dict or plain object on the model, and behind
+    `nn.Parameter(x).to(device)`. In an uncompiled model it is also found in a closure or global, and where
+    `forward` makes a new layer on every call. A network that is in eval mode, such as a perceptual loss, is
+    only an info, and a frozen one is no fault.
 
-    It is found in a list, tuple, dict or plain object on the model, and behind `nn.Parameter(x).to(device)`.
-    In an uncompiled model it is also found in a closure or global, and where `forward` makes a new layer on
-    every call. A network that is in eval mode, such as a perceptual loss, is only an info, and a frozen one
-    is no fault.
+    Why it matters: it is not trained, not saved, and not switched by eval() or moved by to().
+
+    Fix: make it once, as an attribute of the model, or in nn.ModuleList, nn.ModuleDict or nn.ParameterList.
+    Call to() before nn.Parameter, not after it.
 
     Bad:
 
@@ -33,36 +32,25 @@ def module_is_outside_the_tree(model: Model, traces: list[Trace], final: bool) -
         train(model, lambda: F.cross_entropy(model.heads[0](model(x)), y))
     """
     seen = [trace for trace in traces if model in trace.strays]
-    if not seen or any(
-        t.traced and t.step > seen[-1].step and any(c.model is model for c in t.calls) for t in traces
-    ):
-        return
+    later = (trace for trace in traces if trace.traced and seen and trace.step > seen[-1].step)
+    if not seen or any(call.model is model for trace in later for call in trace.calls):
+        return None
     if seen[-1].step - seen[0].step < 2 and not final:
-        yield Wait("the run was too short to tell whether weights outside the model change", trace=True)
-        return
-    first = {stray.path: stray for trace in reversed(seen) for stray in trace.strays[model]}
-    # Weights that move are updated by hand. A layer that is made anew with the same weights is a fixed filter.
-    strays = [s for s in seen[-1].strays[model] if (s.checksum != first[s.path].checksum) == s.short_lived]
-    # A teacher or a perceptual loss is often kept out of the tree on purpose.
-    strays = [stray for stray in strays if not stray.in_eval_mode] or strays
-    if not strays:
-        return
+        return Wait("the run was too short to tell whether weights outside the model change", trace=True)
+    first = {stray.path: stray.checksum for trace in reversed(seen) for stray in trace.strays[model]}
+    # Weights that move are updated by hand. A layer that is made anew with equal weights is a fixed filter.
+    strays = [
+        stray
+        for stray in seen[-1].strays[model]
+        if (stray.checksum != first[stray.path]) == stray.short_lived
+    ]
+    if not (strays := [stray for stray in strays if not stray.in_eval_mode] or strays):
+        return None
     stray, names = strays[0], [f"{stray.path} ({stray.kind})" for stray in strays]
     if stray.short_lived:
         message = f"{model.name} makes a new {stray.kind} with new weights in every pass{at(stray.source)}."
-        fix = "make it once, in __init__, as an attribute of the model."
     else:
-        message = (
-            f"{model.name} uses {listed(names)}{at(stray.source)}, whose weights get gradients but are missing "
-            "from the model's tree and from every optimizer."
-        )
-        fix = "assign it to an attribute, or keep it in nn.ModuleList, nn.ModuleDict or nn.ParameterList."
-    yield found(
-        message,
-        fix + " Call to() before nn.Parameter, not after it." * (stray.kind == "Parameter"),
-        owner=stray.path.partition("[")[0],
-        model=model,
-        severity=Severity.INFO if stray.in_eval_mode else Severity.ERROR,
-        members=names[:20],
-        source=stray.source,
-    )
+        message = f"{model.name} uses {listed(names)}{at(stray.source)}, whose weights get gradients but are "
+        message += "missing from the model's tree and from every optimizer."
+    owner, sure = stray.path.partition("[")[0], not stray.in_eval_mode
+    return found(message, owner=owner, model=model, sure=sure, members=names[:20], source=stray.source)

@@ -1,10 +1,7 @@
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 
-from hyperhooks.findings import Severity
-from hyperhooks.rules import Blind, Verdicts, found, rule
+from hyperhooks.rules import Blind, Verdict, found, rule
 from hyperhooks.trace import Op, Trace
 from hyperhooks.trace.model import Shape
 from hyperhooks.trace.ops import OPAQUE, RESHAPES
@@ -16,22 +13,17 @@ _PLAIN = RESHAPES | _PAIRINGS | {"mean", "sum", "norm", "linalg_norm", "linalg_v
 _PLAIN |= {"abs", "neg", "sqrt", "add", "min", "minimum", "cosh", "log"}
 
 
-@rule(
-    "loss-broadcast",
-    Severity.ERROR,
-    "every prediction is compared with every target, so the model learns only the batch's average.",
-    check="loss-shapes",
-    phase="forward",
-    explains=["loss-broadcast"],
-    needs="nothing",
-)
-def targets_broadcast(trace: Trace, traces: list[Trace]) -> Verdicts:
+@rule("loss-broadcast", "error", check="loss-shapes", explains=["loss-broadcast"], needs="calls")
+def targets_broadcast(trace: Trace, traces: list[Trace]) -> Verdict:
     """Error. Prediction and target have equally many elements in different shapes, such as `(N, 1)` and
-    `(N,)`, and broadcast to N times as many. Every prediction is compared with every target, so the model
-    learns only the batch's average. A target that is `(N, N)` through an earlier broadcast counts too.
+    `(N,)`, and broadcast to N times as many. A target that is `(N, N)` through an earlier broadcast counts
+    too. Pairwise losses are no fault: those that weight the pairs, pick among them, pass them through a hinge
+    or a kernel, or give each side its own new axis.
 
-    Pairwise losses are no fault: those that weight the pairs, pick among them, pass them through a hinge or
-    a kernel, or give each side its own new axis.
+    Why it matters: every prediction is compared with every target, so the model learns only the batch's
+    average.
+
+    Fix: give both one shape, as with prediction.squeeze(-1) or target.view_as(prediction).
 
     Bad:
 
@@ -41,10 +33,6 @@ def targets_broadcast(trace: Trace, traces: list[Trace]) -> Verdicts:
 
         loss = (model(x)[:, 0] - y).square().mean()
     """
-    if trace.hidden and all(
-        op.producer(_PLAIN).name == OPAQUE and not op.producer(_PLAIN).shape for op in trace.losses
-    ):
-        yield Blind(trace.hidden)
     # The autograd graph cannot tell torch's own expansion from the script's, so a traced loss has the say.
     has_traced_loss = any(op.traced and op.name in _PAIRINGS for other in traces for op in other.loss_ops)
     is_pairwise = any(op.name == "sub" and _pairs_with_itself(op) for op in trace.loss_ops)
@@ -53,23 +41,22 @@ def targets_broadcast(trace: Trace, traces: list[Trace]) -> Verdicts:
             prediction, target = sorted(op.inputs, key=lambda operand: not operand.needs_grad)
             on_purpose = _pairs_with_itself(op) or (is_pairwise and op.name not in _LIBRARY_LOSSES)
             if not on_purpose and _is_mistake(op, prediction, target):
-                yield found(
+                return found(
                     f"A prediction of shape {prediction.shape} meets a target of shape {target.shape}, and "
                     f"they broadcast to {_result(op)}.\nThat happens in {trace.describe_loss(op)}.",
-                    "give both one shape, as with prediction.squeeze(-1) or target.view_as(prediction).",
                     at=op,
                     model=trace.model_of(op),
-                    source=op.site.source or trace.source,
+                    source=trace.source_of(op),
                     prediction=prediction.shape,
                     target=target.shape,
                 )
-                return
+    makers = (op.producer(RESHAPES | {"div", "mul"}) for op in trace.losses)
+    return Blind(trace.hidden) if trace.hidden and any(op.name == OPAQUE for op in makers) else None
 
 
 def _result(op: Op) -> Shape:
-    first, second = (operand.shape[::-1] for operand in op.inputs)
-    longer = max(first, second, key=len)
-    return (*map(max, first, second), *longer[min(len(first), len(second)) :])[::-1]
+    short, long = sorted((operand.shape for operand in op.inputs), key=len)
+    return tuple(map(max, (1,) * (len(long) - len(short)) + short, long))
 
 
 def _plainly_summed(trace: Trace) -> Iterator[Op]:
@@ -77,30 +64,25 @@ def _plainly_summed(trace: Trace) -> Iterator[Op]:
     reached = set(trace.losses)
     for op in filter(reached.__contains__, trace.loss_ops):
         yield op
-        weights = (other for other in op.inputs if op.name == "mul" and not other.needs_grad)
-        weights_pairs = any(len(other.shape) > 1 and other.shape == op.shape for other in weights)
-        picks = op.name == "min" and len(op.inputs) == 1
-        if all(math.prod(other.shape) <= 1 for other in op.inputs) or (
-            op.name in _PLAIN and not weights_pairs and not picks
-        ):
+        constants = [other.shape for other in op.inputs if not other.needs_grad]
+        weights_pairs = op.name == "mul" and len(op.shape) > 1 and op.shape in constants
+        is_plain = op.name in _PLAIN and not weights_pairs and (op.name != "min" or len(op.inputs) == 2)
+        if is_plain or all(math.prod(other.shape) <= 1 for other in op.inputs):
             reached.update(op.inputs)
 
 
 def _pairs_with_itself(op: Op) -> bool:
     if len(op.inputs) != 2 or not all(operand.needs_grad for operand in op.inputs):
         return False
-    grows = math.prod(_result(op)) > math.prod(op.inputs[0].shape)
-    return grows and op.inputs[0].producer() is op.inputs[1].producer()
+    first, second = op.inputs
+    return first.producer() is second.producer() and math.prod(_result(op)) > math.prod(first.shape)
 
 
 def _is_mistake(op: Op, prediction: Op, target: Op) -> bool:
     own, other, result = prediction.shape, target.shape, _result(op)
     is_library = op.name in _LIBRARY_LOSSES
-    has_new_axis = (
-        prediction.name in ("unsqueeze", "getitem") and len(own) > len(prediction.inputs[0].shape)
-        if prediction.inputs
-        else False
-    )
+    unsqueezed = prediction.inputs[:1] if prediction.name in ("unsqueeze", "getitem") else []
+    has_new_axis = any(len(earlier.shape) < len(own) for earlier in unsqueezed)
     if math.prod(own) < 2 or (has_new_axis and (len(own) == len(other) or not op.traced)):
         return False
     if is_library and op.traced and other == result == (own[0], own[0]) and own[1:] == (1,):

@@ -1,27 +1,26 @@
-from __future__ import annotations
-
 import numpy as np
 
-from hyperhooks.findings import Severity
-from hyperhooks.rules import Skip, Verdicts, found, rule
+from hyperhooks.rules import Skip, Verdict, found, rule
 from hyperhooks.trace import Backward, LoopLog, Update
-from hyperhooks.trace.parts import about, at, describe
+from hyperhooks.trace.parts import at, describe
 
 
 @rule(
     "missing-zero-grad",
-    Severity.ERROR,
-    "every update also contains the earlier gradients, so steps grow and point the wrong way.",
+    "error",
     phase="backward",
     explains=["scaler-skips-all-steps"],
     needs="norms",
+    confirm=2,
 )
-def old_gradients_are_added_to(update: Update, log: LoopLog) -> Verdicts:
+def old_gradients_are_added_to(update: Update, log: LoopLog) -> Verdict:
     """Error. In two updates, a gradient that the update before had used was still there, unchanged, and
-    backward added to it. Call that optimizer's `zero_grad()` between each `step()` and the next `backward()`.
+    backward added to it. The gradients themselves are read, so any way of clearing or decaying them counts.
     `model.zero_grad()` does not reach parameters outside that model.
 
-    The gradients themselves are read, so any way of clearing or decaying them counts.
+    Why it matters: every update also contains the earlier gradients, so steps grow and point the wrong way.
+
+    Fix: call this optimizer's zero_grad() once between each step() and the next backward().
 
     Bad:
 
@@ -34,26 +33,21 @@ def old_gradients_are_added_to(update: Update, log: LoopLog) -> Verdicts:
         optimizer.step()
         optimizer.zero_grad()
     """
-    optimizer, passes = update.optimizer, log.audited_passes(update)
+    optimizer, passes = (
+        update.optimizer,
+        [row for row in log.audited_rows(update) if isinstance(row, Backward)],
+    )
     left = optimizer.updates[-2].after if len(optimizer.updates) > 1 else None
-    if left is None or update.after is None or left.shape != update.after.shape or passes is None:
-        yield Skip("no two updates in a row were audited")
-        return
-    uncleared, added_to = (left != 0) & (update.after != 0), np.zeros(len(left), dtype=bool)
+    if left is None or update.after is None or left.shape != update.after.shape or not passes:
+        return Skip("no two updates in a row were audited")
+    uncleared, added_to = update.after != 0, np.zeros(len(left), dtype=bool)
     for row in passes:
-        if isinstance(row, Backward):
-            before, after = row.before[optimizer], row.after[optimizer]
-            uncleared &= np.isclose(before, left, rtol=1e-6, atol=0, equal_nan=True) & (before != 0)
-            added_to |= ~np.isclose(after, before, rtol=1e-9, atol=0) | np.isinf(after)
-            left, source = after, row.source
-    if stale := [
-        parameter for parameter, bad in zip(optimizer.parameters, uncleared & added_to, strict=False) if bad
-    ]:
-        yield found(
-            f"The gradients of {describe(stale)} were not cleared after {optimizer} had used them, and the "
-            f"backward pass{at(source)} added to them.",
-            "call this optimizer's zero_grad() once between each step() and the next backward().",
-            confirm=2,
-            source=source,
-            **about(stale),
-        )
+        before, after = row.before[optimizer], row.after[optimizer]
+        uncleared &= (before != 0) & np.isclose(before, left, rtol=1e-6, atol=0, equal_nan=True)
+        added_to |= ~np.isclose(after, before, rtol=1e-9, atol=0) | np.isinf(after)
+        left = after
+    if not (stale := [p for p, bad in zip(optimizer.parameters, uncleared & added_to, strict=False) if bad]):
+        return None
+    message = f"The gradients of {describe(stale)} were not cleared after {optimizer} had used them, and the "
+    message += f"backward pass{at(passes[-1].source)} added to them."
+    return found(message, about=stale, source=passes[-1].source)

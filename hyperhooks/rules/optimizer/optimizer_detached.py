@@ -1,24 +1,19 @@
-from __future__ import annotations
-
-from hyperhooks.findings import Severity
-from hyperhooks.rules import Skip, Verdicts, Wait, found, rule
+from hyperhooks.rules import Skip, Verdict, Wait, found, rule
 from hyperhooks.trace import LoopLog
-from hyperhooks.trace.coverage import coverage_of
-from hyperhooks.trace.parts import about, describe, members
+from hyperhooks.trace.coverage import TOO_SHORT, coverage_of
+from hyperhooks.trace.parts import describe, members
+
+_SYMPTOMS = ("adapter-refrozen", "zero-gradient", "param-not-in-optimizer")
 
 
-@rule(
-    "optimizer-detached-by-wrapper",
-    Severity.ERROR,
-    "step() changes none of the tensors that the forward pass uses, so the loss stays flat.",
-    phase="update",
-    explains=["adapter-refrozen", "zero-gradient", "param-not-in-optimizer"],
-    needs="gradients",
-)
-def optimizer_steps_other_tensors(log: LoopLog, final: bool) -> Verdicts:
-    """Error. The optimizer steps tensors that the forward pass does not use, so the loss stays flat. It was
-    made before the model was sharded, flattened, copied or loaded with `assign=True`, or it steps master
-    weights that are never copied back. Make the optimizer last.
+@rule("optimizer-detached-by-wrapper", "error", explains=_SYMPTOMS, needs="gradients")
+def optimizer_steps_other_tensors(log: LoopLog, final: bool) -> Verdict:
+    """Error. The optimizer steps tensors that the forward pass does not use. It was made too early, or it
+    steps master weights that are never copied back.
+
+    Why it matters: step() changes none of the tensors that the forward pass uses, so the loss stays flat.
+
+    Fix: make the optimizer after the model is wrapped, sharded, copied or loaded with assign=True.
 
     Bad:
 
@@ -31,34 +26,22 @@ def optimizer_steps_other_tensors(log: LoopLog, final: bool) -> Verdicts:
         train(copied, optimizer=Adam(copied.parameters()))
     """
     if (coverage := coverage_of(log, final)) is None:
-        yield Skip("no optimizer has stepped" if log.optimizers else "the run has no optimizer")
-        return
-    left_out, masters = members(coverage.left_out), coverage.bare[-4:]
+        return Skip("no optimizer has stepped" if log.optimizers else "the run has no optimizer")
     copies = [
         parameter for parameter in log.parameters if parameter.has_gradient and not parameter.in_optimizer
-    ][-4:]
-    if coverage.unproven:
-        watched = [*coverage.unproven, *masters, *copies * bool(masters)]
-        yield Wait(
-            "the run was too short to tell whether parameters outside the optimizer change", weights=watched
-        )
-    if coverage.steps_copies:
-        # At a tiny rate, a weight that is copied back may still keep its 16 bits.
-        pairs = list(zip(masters, copies, strict=False))
-        if not all(a.shape == b.shape and a.checksums for a, b in pairs) or all(
-            a.checksums & b.checksums for a, b in pairs
-        ):
-            return
+    ]
+    pairs = list(zip(coverage.bare, copies, strict=False))[-4:]
+    # At a tiny rate, a weight that is copied back may still keep its 16 bits.
+    differ = [a.shape == b.shape and a.checksums and a.checksums.isdisjoint(b.checksums) for a, b in pairs]
+    if coverage.steps_copies and any(differ):
         what = "steps copies of the weights, which are never copied back"
-    elif coverage.is_wrapped:
+    elif coverage.is_wrapped and not coverage.steps_copies:
         what = f"holds {len(coverage.stale):,} tensors that the model no longer uses"
     else:
-        return
-    yield found(
-        f"{coverage.optimizer} {what}. Gradients go to {describe(left_out)}, whose weights never change.",
-        "make the optimizer after the model is wrapped, sharded, copied or loaded with assign=True.",
-        instead={"step": left_out[0].first_gradient},
-        source=coverage.optimizer.source,
-        stale=len(coverage.stale),
-        **about(left_out),
-    )
+        return (
+            Wait(TOO_SHORT, weights=[item for pair in pairs for item in pair]) if coverage.unproven else None
+        )
+    left_out, optimizer = members(coverage.left_out), coverage.optimizer
+    message = f"{optimizer} {what}. Gradients go to {describe(left_out)}, whose weights never change."
+    step = left_out[0].first_gradient
+    return found(message, about=left_out, step=step, source=optimizer.source, stale=len(coverage.stale))

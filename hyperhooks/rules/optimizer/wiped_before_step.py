@@ -1,23 +1,19 @@
-from __future__ import annotations
-
 import numpy as np
 
-from hyperhooks.findings import Severity
-from hyperhooks.rules import Blind, Skip, Verdicts, found, rule
+from hyperhooks.rules import Blind, Skip, Verdict, found, rule
 from hyperhooks.trace import Backward, LoopLog, Update
-from hyperhooks.trace.parts import about, at, describe
+from hyperhooks.trace.parts import at, describe
+
+SYMPTOMS = ("zero-gradient", "update-rounds-away", "adapter-refrozen")
 
 
-@rule(
-    "gradients-wiped",
-    Severity.ERROR,
-    "the batches whose gradients are cleared teach nothing, though their loss is computed and logged.",
-    phase="update",
-    explains=["zero-gradient", "update-rounds-away", "adapter-refrozen"],
-    needs="norms",
-)
-def step_gets_nothing(update: Update, log: LoopLog) -> Verdicts:
+@rule("gradients-wiped", "error", explains=SYMPTOMS, needs="norms", confirm=3)
+def step_gets_nothing(update: Update, log: LoopLog) -> Verdict:
     """Error. In three updates in a row, the gradients were cleared between backward and the step.
+
+    Why it matters: the batches teach nothing, though their loss is computed and logged.
+
+    Fix: call zero_grad() after step() or before backward(), never between the two.
 
     Bad:
 
@@ -31,21 +27,15 @@ def step_gets_nothing(update: Update, log: LoopLog) -> Verdicts:
         F.cross_entropy(model(x), y).backward()
         optimizer.step()
     """
-    optimizer, rows = update.optimizer, log.audited_passes(update) or []
-    feeding = [row for row in rows if isinstance(row, Backward) and row.added_to(optimizer)]
+    optimizer, rows = update.optimizer, reversed(log.audited_rows(update))
+    last = next((row for row in rows if isinstance(row, Backward) and row.added_to(optimizer)), None)
     if log.flat_shards:
-        yield Blind("FSDP moves the gradients between passes")
-    elif update.in_backward:
-        yield Skip("the optimizer steps inside backward, so no gradient waits for it")
-    elif not feeding or update.skipped or not np.isfinite(feeding[-1].after[optimizer]).all():
-        yield Skip("no backward pass was seen to feed an update")
+        return Blind("FSDP moves the gradients between passes")
+    if last is None or update.skipped or update.in_backward or not np.isfinite(last.after[optimizer]).all():
+        return Skip("no gradients were seen to wait for an update")
     # A pass of an earlier step has served another optimizer, as a generator's does for its critic.
-    elif feeding[-1].step == update.step and update.before is not None and not update.before.any():
-        yield found(
-            f"Backward{at(feeding[-1].source)} made gradients for {describe(optimizer.parameters)}, but they were "
-            f"cleared before the step of {optimizer}{at(update.source)}.",
-            "call zero_grad() after step() or before backward(), never between the two.",
-            confirm=3,
-            source=update.source,
-            **about(optimizer.parameters),
-        )
+    if last.step != update.step or update.before is None or update.before.any():
+        return None
+    message = f"Backward{at(last.source)} made gradients for {describe(optimizer.parameters)}, but they were "
+    message += f"cleared before the step of {optimizer}{at(update.source)}."
+    return found(message, about=optimizer.parameters, source=update.source)

@@ -104,7 +104,7 @@ class _FunctionMode(TorchFunctionMode):
             or (root is None and self.taped_calls_left <= 0)
             or in_backward()
         ):
-            return call and (call, False)
+            return (call, False) if call else None
         self.taped_calls_left -= root is None
         in_function = False
         if not grad_enabled and in_function_forward():
@@ -172,9 +172,8 @@ class FunctionLens(Lens):
         """Under any mode, attention in eval mode leaves its fused path, which gives other last bits."""
         if hide != self._hides_itself:
             self._hides_itself = hide
-            torch.overrides.has_torch_function = (
-                self._has_other_overrides if hide else self._has_torch_function
-            )  # type: ignore[assignment]
+            check: Any = self._has_other_overrides if hide else self._has_torch_function
+            torch.overrides.has_torch_function = check
 
     @transparent
     def _has_other_overrides(self, arguments: Any) -> bool:
@@ -186,7 +185,7 @@ class FunctionLens(Lens):
             set_function_modes(stack)
 
     def _follow_dynamo(self) -> bool:
-        """False if compiled code could meet the mode. That costs one more compilation, and changes no result."""
+        """False if compiled code could meet the mode. That would cost one more compilation."""
         if self._pauses_for_dynamo is None and DYNAMO in sys.modules:
             self._pauses_for_dynamo = False
             with contextlib.suppress(Unavailable):

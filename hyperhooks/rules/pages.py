@@ -1,0 +1,35 @@
+"""Makes the docs' pages of findings from the rules: `python -m hyperhooks.rules.pages docs/findings`."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Iterable
+from importlib import import_module
+from pathlib import Path
+
+from hyperhooks.rules import FAMILIES, Rule, rules_of
+
+MARK = "<!-- Made from the rules' docstrings by `python -m hyperhooks.rules.pages docs/findings`. -->"
+
+
+def sections(rules: Iterable[Rule]) -> dict[str, str]:
+    """By code. Several rules may give one."""
+    texts: dict[str, list[str]] = {}
+    for rule in rules:
+        texts.setdefault(rule.code, []).append(rule.explanation)
+    return {code: "\n\n".join(own) for code, own in sorted(texts.items())}
+
+
+def pages() -> dict[str, str]:
+    found = {}
+    for family in FAMILIES:
+        lead = inspect.getdoc(import_module(f"hyperhooks.rules.{family}"))
+        body = "".join(f"\n## {code}\n\n{text}\n" for code, text in sections(rules_of(family)).items())
+        found[f"{family}.md"] = f"{MARK}\n# {lead}\n{body}"
+    return found
+
+
+if __name__ == "__main__":
+    for name, page in pages().items():
+        Path(sys.argv[1], name).write_text(page, encoding="utf-8")
