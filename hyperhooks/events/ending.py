@@ -44,11 +44,15 @@ def status_after(error: BaseException | None) -> str:
     return "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
 
 
+def is_interactive() -> bool:
+    """Whether this is a notebook or a prompt, where an error does not end the process."""
+    return hasattr(sys, "ps1")
+
+
 def ending_error() -> BaseException | None:
     """What is unwinding the stack, or what has ended the script or the worker."""
-    interactive = hasattr(sys, "ps1")  # there, the last error did not end the process
     error = None if _inherited() else sys.exc_info()[1]
-    if error is None and not interactive:
+    if error is None and not is_interactive():
         error = getattr(sys, "last_value", None)
     if error is None and _worker_frame is not None and (code := _worker_frame.f_locals.get("exitcode")):
         return SystemExit(code)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import os
 from collections.abc import Iterable, Mapping
@@ -15,11 +14,12 @@ from torch.optim import Optimizer
 
 from hyperhooks.config import switch
 from hyperhooks.events import Hook, TrainerFacts
-from hyperhooks.events.ending import status_after
+from hyperhooks.events.ending import is_failure, is_interactive, status_after
 from hyperhooks.events.model import unwrap
 from hyperhooks.findings import NO_TRAINING, Check, Finding, Lapse, TrainingFault, Verdict, verdict_of
 from hyperhooks.runtime.updates import inner_optimizer
 from hyperhooks.wiring import session as sessions
+from hyperhooks.wiring.exit_status import fail_at_exit
 from hyperhooks.wiring.session import Session
 from hyperhooks.wiring.settings import Choice, load_settings
 
@@ -86,9 +86,7 @@ class Attachment:
         if session.closed:
             return
         if session.from_variable or any(other._session is session for other in _attachments):
-            session.runtime.finish(self._hooks)
-            session.runtime.shield(session.collector.flush)
-            session.collector.release(may_stop=error is None)
+            session.leave(self._hooks, may_raise=not is_failure(error))
         else:
             session.close(status_after(error))
 
@@ -139,8 +137,11 @@ def attach(
     settings = load_settings(config, strict=strict, dir=dir)
     kinds = {type(unwrap(item)).__name__ for item in models}
     for earlier in [earlier for earlier in reversed(_attachments) if earlier._is_superseded(kinds)]:
-        with contextlib.suppress(TrainingFault):  # its cell has already raised it
+        try:
             earlier.close()
+        except TrainingFault:  # the earlier run's fault must not stop the new one
+            if not is_interactive():
+                fail_at_exit()
     session = sessions.start_from_variable() if switch() else sessions.current()
     if session is None:
         session = Session(settings)

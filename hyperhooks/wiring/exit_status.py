@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import multiprocessing.util
 import os
 import sys
 
@@ -15,3 +16,10 @@ def exit_with_failure() -> None:
         with contextlib.suppress(Exception):
             stream.flush()
     os._exit(1)
+
+
+def fail_at_exit() -> None:
+    if multiprocessing.parent_process() is None:
+        atexit.register(exit_with_failure)
+    else:  # a forked worker leaves without running atexit
+        multiprocessing.util.Finalize(None, exit_with_failure, exitpriority=-1)

@@ -77,6 +77,15 @@ class Session:
         hooks = self.add_features(settings.model_copy(update={"presets": presets}), defaults)
         return hooks if self.has_defaults == had_defaults else []
 
+    def leave(self, hooks: list[Hook], may_raise: bool) -> None:
+        """End an `attach` that joined this run. Under `strict`, it raises what `close` would."""
+        self.runtime.shield(self.runtime.unseen.finish)
+        self.runtime.finish(hooks)
+        self.collector.release(may_stop=False)
+        self.runtime.shield(self.collector.flush)
+        if may_raise and self.collector.outlet.opened:
+            self.collector.raise_unless_clean()
+
     def add_hooks(self, hooks: list[Hook]) -> None:
         for hook in hooks:
             self.runtime.dispatcher.add(hook)

@@ -113,6 +113,59 @@ def test_a_block_whose_loop_caught_the_fault_raises_it_at_its_end():
     assert finished
 
 
+ATTACHED = """
+    import contextlib, multiprocessing, sys, torch, hyperhooks
+
+    def train(model, value):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with contextlib.suppress(hyperhooks.TrainingFault):
+            for _ in range(3):
+                optimizer.zero_grad()
+                model(torch.full((2, 2), value)).sum().backward()
+                optimizer.step()
+
+    def two_trials():
+        for value in (torch.nan, 1.0):
+            model = torch.nn.Linear(2, 1)
+            hyperhooks.attach(model, strict=True)
+            train(model, value)
+        print("finished")
+
+    case = sys.argv[1]
+    if case == "worker":
+        worker = multiprocessing.get_context("fork").Process(target=two_trials)
+        worker.start()
+        worker.join()
+        sys.exit(worker.exitcode)
+    if case == "notebook":
+        sys.ps1 = "In : "
+    if case in ("script", "notebook"):
+        two_trials()
+        sys.exit()
+    model = torch.nn.Linear(2, 1)
+    try:
+        with hyperhooks.attach(model, strict=True):
+            train(model, torch.nan if case == "caught" else 1.0)
+            for _ in range(20 * (case == "unseen")):
+                for tensor in model.parameters():
+                    tensor.detach().add_(0.1)
+    except hyperhooks.TrainingFault:
+        print("raised")
+    """
+
+
+@pytest.mark.parametrize(("case", "status"), [("script", 1), ("worker", 1), ("notebook", 0)])
+def test_a_later_attach_does_not_clear_a_caught_fault(case, status, tmp_path):
+    outcome = run_python(write_script(tmp_path, ATTACHED), case, folder=tmp_path, hyperhooks="")
+    assert (outcome.status, outcome.stdout) == (status, "finished\n"), outcome.stderr
+
+
+@pytest.mark.parametrize(("case", "raises"), [("healthy", False), ("caught", True), ("unseen", True)])
+def test_a_strict_block_that_joined_the_variables_run_raises_at_its_end(case, raises, tmp_path):
+    outcome = run_python(write_script(tmp_path, ATTACHED), case, folder=tmp_path, hyperhooks="1")
+    assert (outcome.status, outcome.stdout) == (int(raises), "raised\n" * raises), outcome.stderr
+
+
 def test_compare_is_incomplete_over_a_crash_or_damage(launch, tmp_path):
     healthy, copy = launch("healthy").run.path, shutil.copytree(launch("bug").run.path, tmp_path / "copy")
     assert hyperhooks.compare(healthy, copy).verdict == "different"
