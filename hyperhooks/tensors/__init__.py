@@ -1,6 +1,6 @@
 """Statistics of one tensor, in one pass. docs/statistics.md defines them.
 
-Only `measure`, `norms`, `transfer` and `nested` need torch; `arrays` does the same for NumPy.
+`measure` takes torch tensors, and `arrays` does the same for NumPy without importing torch.
 """
 
 from __future__ import annotations

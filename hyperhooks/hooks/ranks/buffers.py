@@ -12,7 +12,7 @@ from hyperhooks.events import Root
 from hyperhooks.findings import Finding
 from hyperhooks.hooks.ranks.codes import BUFFERS
 from hyperhooks.hooks.ranks.data import Pair
-from hyperhooks.hooks.ranks.prints import Prints, gaps
+from hyperhooks.tensors.samples import SampledFingerprints, differ
 from hyperhooks.tensors.unwrap import is_distributed
 
 _MOST_BUFFERS = 1024
@@ -20,7 +20,7 @@ Readings = dict[str, list[float]]
 
 
 def read_buffers(root: Root) -> Readings:
-    """Each buffer's size and prints. A single integer is a counter or an id, and is left out."""
+    """Each buffer's size and fingerprint. A single integer is a counter or an id, and is left out."""
     found = (
         (f"{name}.{key}".lstrip("."), buffer)
         for name, module in root.named_modules()
@@ -29,8 +29,8 @@ def read_buffers(root: Root) -> Readings:
         if not hasattr(buffer, "materialize") and (buffer.is_floating_point() or buffer.numel() > 1)
     )
     buffers = dict(islice(found, _MOST_BUFFERS))
-    prints = Prints(list(buffers.values())).read().tolist()
-    return {name: [buffer.numel(), *row] for (name, buffer), row in zip(buffers.items(), prints, strict=True)}
+    rows = SampledFingerprints(list(buffers.values())).read().tolist()
+    return {name: [buffer.numel(), *row] for (name, buffer), row in zip(buffers.items(), rows, strict=True)}
 
 
 def unchanged(before: Readings, now: Readings) -> Readings:
@@ -39,7 +39,7 @@ def unchanged(before: Readings, now: Readings) -> Readings:
 
 def compare_buffers(mine: Readings, theirs: Readings, pair: Pair, step: int) -> Finding | None:
     alike = [name for name, row in mine.items() if name in theirs and theirs[name][0] == row[0]]
-    names = [name for name in alike if gaps(np.array(mine[name]), np.array(theirs[name])).any()]
+    names = [name for name in alike if differ(np.array(mine[name]), np.array(theirs[name])).any()]
     if not names:
         return None
     more = f" and {len(names) - 1:,} more" if names[1:] else ""

@@ -10,13 +10,13 @@ import numpy as np
 
 from hyperhooks.findings import Finding, Severity
 from hyperhooks.hooks.ranks.codes import OVERLAP, SAME_DATA
-from hyperhooks.hooks.ranks.intake import Digests
-from hyperhooks.hooks.ranks.prints import unpack
+from hyperhooks.hooks.ranks.inputs import StepData
+from hyperhooks.hooks.ranks.packing import unpack
 
 WINDOW = 8
 """How many steps in a row have to be equal."""
 _FEWEST_SHARED = 8
-Streak = deque[tuple[Digests, Digests]]
+Streak = deque[tuple[StepData, StepData]]
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,13 @@ class DataJudge:
         self._broken: set[str] = set()
 
     def add(self, mine: list[list[Any]], theirs: list[list[Any]]) -> None:
-        for own, other in zip(map(Digests._make, mine), map(Digests._make, theirs), strict=False):
+        for own, other in zip(map(StepData._make, mine), map(StepData._make, theirs), strict=False):
             for field, streak in self._streaks.items():
-                digests = {getattr(own, field), getattr(other, field)}
-                if len(digests) > 1:
+                checksums = {getattr(own, field), getattr(other, field)}
+                if len(checksums) > 1:
                     streak.clear()
                     self._broken.add(field)
-                elif digests != {None}:
+                elif checksums != {None}:
                     streak.append((own, other))
         self.differs = "inputs" in self._broken
 

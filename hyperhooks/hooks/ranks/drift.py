@@ -14,7 +14,8 @@ from hyperhooks.findings import Finding, Severity
 from hyperhooks.hooks.naming import count_of
 from hyperhooks.hooks.ranks.codes import DRIFT
 from hyperhooks.hooks.ranks.data import Pair
-from hyperhooks.hooks.ranks.prints import gaps, unpack
+from hyperhooks.hooks.ranks.packing import unpack
+from hyperhooks.tensors.samples import differ
 
 Report = dict[str, Any]
 
@@ -64,8 +65,8 @@ _CAUSES = {
 
 
 def _differing(mine: np.ndarray, theirs: np.ndarray) -> np.ndarray:
-    """For each tensor, whether any of its prints differ."""
-    return np.asarray(gaps(mine, theirs).any(axis=1))
+    """For each tensor, whether its fingerprints differ."""
+    return np.asarray(differ(mine, theirs).any(axis=1))
 
 
 class DriftJudge:
@@ -111,7 +112,7 @@ class DriftJudge:
         witnesses = np.array(mine["witnesses"], int)
         witnessed = self._witnessed.intersection(mine["witnesses"])
         for update, (step, own, other) in enumerate(rows, start=mine["updates"] + 1 - len(mine["steps"])):
-            apart = gaps(own, other) > 0
+            apart = differ(own, other)
             if not np.isfinite([own, other]).all():
                 self.settled, self._parted = True, None  # a NaN hides any difference
                 return False

@@ -6,12 +6,12 @@ from hyperhooks.collector.context import Context
 from hyperhooks.events import BackwardEnd, Batch, Hook, Mode, RootCall, Wake
 from hyperhooks.events.source import source_line
 from hyperhooks.hooks.ranks.codes import SAME_ORDER
-from hyperhooks.hooks.ranks.feed import Feed, Pass
+from hyperhooks.hooks.ranks.loaders import LoaderPass, LoaderTracker
 
 _MOST_PASSES = 8
 
 
-def _same_order(one: Pass, other: Pass) -> bool:
+def _same_order(one: LoaderPass, other: LoaderPass) -> bool:
     same_data = one.dataset() is not None and one.dataset() is other.dataset()
     return same_data and (one.settings, one.first_batch) == (other.settings, other.first_batch)
 
@@ -21,8 +21,8 @@ class EpochHook(Hook):
     modes = (Mode.TRAIN, Mode.EVAL)
 
     def __init__(self) -> None:
-        self._feed = Feed()
-        self._earlier: list[Pass] = []
+        self._loaders = LoaderTracker()
+        self._earlier: list[LoaderPass] = []
         self._source: str | None = None
 
     def on_wake(self, event: Wake, context: Context) -> None:
@@ -30,15 +30,15 @@ class EpochHook(Hook):
             self._earlier = []  # another training may well start from epoch 0
 
     def on_batch(self, event: Batch, context: Context) -> None:
-        current = self._feed.add_batch(event)
+        current = self._loaders.add_batch(event)
         if current is not None and current.sampler and event.index == 0:
             self._source = source_line(own_code=True)
 
     def on_root_call(self, event: RootCall, context: Context) -> None:
-        self._feed.add_call(event)
+        self._loaders.add_call(event)
 
     def on_backward_end(self, event: BackwardEnd, context: Context) -> None:
-        current = self._feed.add_backward(event)
+        current = self._loaders.add_backward(event)
         if current is None or current.trained != 2:
             return
         if not current.settings.get("shuffle"):
@@ -55,7 +55,7 @@ class EpochHook(Hook):
         # Only the latest passes count: a schedule may come back to an epoch much later.
         self._earlier = [*repeats, current][-_MOST_PASSES:]
 
-    def _report(self, current: Pass, context: Context) -> None:
+    def _report(self, current: LoaderPass, context: Context) -> None:
         epoch = current.settings["epoch"]
         finding = SAME_ORDER.finding(
             f"The shuffling {current.sampler} has started another pass with epoch {epoch}, "

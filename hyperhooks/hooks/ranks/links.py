@@ -18,7 +18,8 @@ from hyperhooks.hooks.ranks.buffers import compare_buffers
 from hyperhooks.hooks.ranks.codes import BUFFERS, DRIFT, OVERLAP, SAME_DATA
 from hyperhooks.hooks.ranks.data import DataJudge, Pair
 from hyperhooks.hooks.ranks.drift import DriftJudge, Report
-from hyperhooks.hooks.ranks.prints import Prints, Samples, pack
+from hyperhooks.hooks.ranks.packing import pack
+from hyperhooks.tensors.samples import SampledFingerprints, Samples
 
 _WITNESSES, _LATER_WITNESSES = 16, 2
 _EARLY_UPDATES = 32
@@ -64,9 +65,10 @@ class Link:
         if self._parameters:
             gradients = [None if shared["last"] else param.gradient for param in self._parameters]
             report["has_gradients"] = any(gradient is not None for gradient in gradients)
-            report["gradients"] = pack(Prints([g if _is_whole(g) else None for g in gradients]).read())
-            report["weights"] = pack(Prints([param.tensor for param in self._parameters]).read())
-            report["trail"] = pack([samples.read() for samples in trail])
+            whole = [gradient if _is_whole(gradient) else None for gradient in gradients]
+            report["gradients"] = pack(SampledFingerprints(whole).read())
+            report["weights"] = pack(SampledFingerprints([param.tensor for param in self._parameters]).read())
+            report["trail"] = pack([samples.sums() for samples in trail])
             report["witnesses"] = self._witnesses
             if shared["updates"] >= _EARLY_UPDATES:
                 self._witnesses = _spread_out(self._witnesses, _LATER_WITNESSES)

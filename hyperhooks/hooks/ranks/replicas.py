@@ -33,7 +33,7 @@ from hyperhooks.hooks.ranks.buffers import Readings, read_buffers, unchanged
 from hyperhooks.hooks.ranks.codes import BUFFERS, DRIFT, OVERLAP, SAME_DATA
 from hyperhooks.hooks.ranks.data import WINDOW
 from hyperhooks.hooks.ranks.drift import Report
-from hyperhooks.hooks.ranks.intake import Digests, Intake
+from hyperhooks.hooks.ranks.inputs import InputRecorder, StepData
 from hyperhooks.hooks.ranks.links import Link, links_for
 
 _PERIOD = 256
@@ -62,7 +62,7 @@ def _settings(optimizer: Any) -> dict[str, float]:
     }
 
 
-class Watch:
+class ModelWatch:
     """One model. It counts that model's updates, since a rank may train something else on the side."""
 
     def __init__(self, root: Root) -> None:
@@ -78,15 +78,15 @@ class Watch:
         """How many there had been at the first update."""
         self.settings: dict[str, float] = {}
         self._steps: list[int] = []
-        self._batches: list[Digests] = []
+        self._batches: list[StepData] = []
         self._looked: int | None = None
         self._lapse: dict[str, Any] = {}
         self._buffers: Readings | None = None
 
-    def add_update(self, step: int, digests: Digests | None) -> None:
+    def add_update(self, step: int, data: StepData | None) -> None:
         self._steps.append(step)
-        if digests is not None:
-            self._batches.append(digests)
+        if data is not None:
+            self._batches.append(data)
         if not self._lapse and self.spread.wrappers:
             self._lapse = self._why_unsynchronised(thorough=False)
         for link in self.links:
@@ -142,10 +142,10 @@ class ReplicaHook(Hook):
 
     def __init__(self, peers: Peers, survey: Callable[[Root], Spread], node_size: int) -> None:
         self._peers, self._survey, self._node_size = peers, survey, node_size
-        self._watches: dict[Root, Watch] = {}
+        self._watches: dict[Root, ModelWatch] = {}
         self._topics: Counter[str] = Counter()
-        self._intake = Intake()
-        self._digests: Digests | None = None
+        self._inputs = InputRecorder()
+        self._step_data: StepData | None = None
         self._loss: float | None = None
         self._ended = False
 
@@ -159,18 +159,18 @@ class ReplicaHook(Hook):
                 watch.stale = True
 
     def on_step_start(self, event: StepStart, context: Context) -> None:
-        self._intake.start_step()
-        self._digests = None
+        self._inputs.start_step()
+        self._step_data = None
         for watch in self._watches.values():
             watch.through_wrapper = True
             for link in watch.links:
                 link.judge(context)
 
     def on_batch(self, event: Batch, context: Context) -> None:
-        self._intake.add_batch(event)
+        self._inputs.add_batch(event)
 
     def on_root_call(self, event: RootCall, context: Context) -> None:
-        self._intake.add_call(event)
+        self._inputs.add_call(event)
         if event.mode is Mode.TRAIN:
             watch = self._watch(event.call.root)
             watch.through_wrapper = event.module is not watch.root.module and not event.call.name
@@ -178,7 +178,7 @@ class ReplicaHook(Hook):
                 watch.called_at = source_line(own_code=True)
 
     def on_backward_end(self, event: BackwardEnd, context: Context) -> None:
-        self._intake.add_backward(event)
+        self._inputs.add_backward(event)
 
     def on_final_gradients(self, event: FinalGradients, context: Context) -> None:
         self._loss = event.norms.loss if event.norms.readable else None
@@ -193,9 +193,9 @@ class ReplicaHook(Hook):
         parameters = [p for root in self._watches for p in root.parameters if id(p.tensor) in held]
         self._update(event, event.optimizer, parameters, context)
 
-    def _watch(self, root: Root) -> Watch:
+    def _watch(self, root: Root) -> ModelWatch:
         if root not in self._watches:
-            self._watches[root] = Watch(root)
+            self._watches[root] = ModelWatch(root)
         return self._watches[root]
 
     def _update(self, event: Event, optimizer: Any, parameters: Sequence[Param], context: Context) -> None:
@@ -212,16 +212,16 @@ class ReplicaHook(Hook):
             if watch.stale:
                 self._connect(watch, context)
             watch.updates += 1
-            if self._intake.recording and self._digests is None:
-                self._digests = self._intake.digests(event.step, self._loss)
-            watch.add_update(event.step, self._digests if _is_fingerprinted(watch.updates) else None)
+            if self._inputs.recording and self._step_data is None:
+                self._step_data = self._inputs.end_step(event.step, self._loss)
+            watch.add_update(event.step, self._step_data if _is_fingerprinted(watch.updates) else None)
             watch.settings = _settings(optimizer)
             if is_due(watch.updates):
                 self._send(watch, context, last=False)
         upcoming = (watch.updates + 1 for watch in self._watches.values() if watch.links)
-        self._intake.recording = any(map(_is_fingerprinted, upcoming))
+        self._inputs.recording = any(map(_is_fingerprinted, upcoming))
 
-    def _connect(self, watch: Watch, context: Context) -> None:
+    def _connect(self, watch: ModelWatch, context: Context) -> None:
         watch.stale, watch.spread = False, self._survey(watch.root)
         links = list(links_for(watch.spread, self._peers, self._node_size))
         known = {link.topic: link for link in watch.links}
@@ -236,7 +236,7 @@ class ReplicaHook(Hook):
             for code in (BUFFERS, SAME_DATA, OVERLAP):
                 context.skip("this rank has no data-parallel peer", code.slug)
 
-    def _send(self, watch: Watch, context: Context, last: bool) -> None:
+    def _send(self, watch: ModelWatch, context: Context, last: bool) -> None:
         report = watch.report(last)
         if any(ddp_joins(ref()) for ref in watch.spread.wrappers):
             context.blind("under DDP's Join, ranks take different numbers of steps, which cannot be lined up")
@@ -248,7 +248,7 @@ class ReplicaHook(Hook):
             "settings": watch.settings,
             "has_loss": self._loss is not None,
             "communicates": collectives - watch.collectives >= max(watch.updates, _FEWEST_COLLECTIVES),
-            "data": self._intake.describe(with_rows=WINDOW <= watch.updates <= _PERIOD or last),
+            "data": self._inputs.describe(with_rows=WINDOW <= watch.updates <= _PERIOD or last),
         }
         for link in watch.links:
             link.send(report)
@@ -256,7 +256,7 @@ class ReplicaHook(Hook):
     def on_group_end(self, event: Event, context: Context) -> None:
         if self._ended:
             return
-        self._ended, self._intake.recording = True, False
+        self._ended, self._inputs.recording = True, False
         for watch in self._watches.values():
             if watch.links:
                 self._send(watch, context, last=True)

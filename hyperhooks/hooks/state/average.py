@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -11,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from hyperhooks._torch.tensors import version_of
 from hyperhooks.collector.context import Context
@@ -19,10 +19,10 @@ from hyperhooks.events.optimizers import held_by
 from hyperhooks.events.state import Scope
 from hyperhooks.findings import Code, Finding, Severity
 from hyperhooks.hooks.state.copies import Copy, find_copies
-from hyperhooks.hooks.state.prints import combined, take_prints
 from hyperhooks.hooks.state.slots import listed
-from hyperhooks.tensors.measure import local
-from hyperhooks.tensors.unwrap import PLAIN_TYPES, dtype_name
+from hyperhooks.tensors.fingerprints import fingerprints_of, joint_checksum
+from hyperhooks.tensors.samples import Samples
+from hyperhooks.tensors.unwrap import PLAIN_TYPES, dtype_name, local
 
 CHECK = "ema-stalled"
 STALLED = Code(
@@ -30,7 +30,6 @@ STALLED = Code(
     Severity.WARNING,
     "what is evaluated or shipped stays near the weights that the average began with.",
 )
-_AVERAGE_NAME = re.compile(r"(?<![a-z])(ema|swa)|ema(?![a-z])|averag|avg|shadow|polyak", re.IGNORECASE)
 _SEARCH_STEPS = (2, 16, 128)
 _MOST_PAIRS = 16
 _MOST_RIVALS = 64
@@ -39,63 +38,66 @@ _SURE_WINDOW = 128
 _SHORTEST_WINDOW = 4
 
 
-class Sample(NamedTuple):
+class Observation(NamedTuple):
+    """The average and the weights at one step, sampled at the same places."""
+
     steps: int
     average: np.ndarray
     weights: np.ndarray
-    versions: list[int]
-    addresses: list[int]
-    checksum: int
-    """Of the whole copy, in which a value that started at zero may be all that moves."""
+    writes: tuple[int, ...]
+    """Changes when the copy is updated: the checksum of all its weights, and their version counters."""
 
 
 @dataclass
 class _Average:
     pairs: dict[str, Param]
     dtype: torch.dtype
-    weights: list[str]
-    """The copy's keys, but for statistics that a forward pass changes."""
-    samples: list[Sample] = field(default_factory=list)
+    history: list[Observation] = field(default_factory=list)
     finding: Finding | None = None
 
 
-def _sample(tensors: list[Tensor], size: int) -> list[np.ndarray]:
-    """The same few places of each, brought to the host in one copy."""
-    parts = []
-    for tensor in tensors:
-        shard = local(tensor).detach()
-        places = torch.arange(min(size, shard.numel()), device=shard.device) * max(1, shard.numel() // size)
-        parts.append(shard.take(places).float().to(local(tensors[0]).device))
-    return np.split(torch.cat(parts).cpu().numpy(), np.cumsum([len(part) for part in parts])[:-1])
-
-
-def _is_readable(tensor: Tensor | None) -> bool:
+def _form(tensor: Tensor | None) -> tuple[torch.Size, bool] | None:
+    """Tensors of one form are sampled at the same places. None for a tensor with no values to read."""
     shard = None if tensor is None else local(tensor)
     if shard is None or type(shard) not in PLAIN_TYPES or shard.is_meta or shard.layout != torch.strided:
-        return False
-    return shard.numel() > 0 and shard.untyped_storage().nbytes() > 0
+        return None
+    return (
+        (shard.shape, shard.is_contiguous()) if shard.numel() and shard.untyped_storage().nbytes() else None
+    )
 
 
 def _pair_up(copy: Copy, parameters: list[Param]) -> dict[str, Param]:
     """Some of the copy's matrices, each with the trained one whose values are near."""
-    by_shape = defaultdict(list)
+    by_form: dict[object, list[Param]] = defaultdict(list)
     for param in parameters:
-        if _is_readable(tensor := param.tensor) and tensor is not None and tensor.dim() > 1:
-            by_shape[local(tensor).shape].append(param)
-    keys = [key for key, tensor in copy.items() if _is_readable(tensor) and local(tensor).shape in by_shape]
+        if (form := _form(param.tensor)) and len(form[0]) > 1:
+            by_form[form].append(param)
+    keys = [key for key, tensor in copy.items() if _form(tensor) in by_form]
     pairs = {}
     for key in keys[:: math.ceil(len(keys) / _MOST_PAIRS) or 1]:
-        alike = by_shape[local(copy[key]).shape]
+        alike = by_form[_form(copy[key])]
         rivals = [param for param in alike if key.endswith(param.name)] or alike[:_MOST_RIVALS]
-        own, *others = _sample([copy[key], *(param.tensor for param in rivals)], 64)  # type: ignore[list-item]
-        distances = [float(np.linalg.norm(own - other)) for other in others]
+        own, *others = Samples([copy[key], *(param.tensor for param in rivals)], 64).values()
+        distances = [np.linalg.norm(own - other) if len(own) == len(other) else math.inf for other in others]
         nearest = int(np.argmin(distances))
         if distances[nearest] < np.linalg.norm(own):
             pairs[key] = rivals[nearest]
     return pairs
 
 
-def stuck_share(old: Sample, new: Sample, dtype: torch.dtype) -> float | None:
+def _weights_in(copy: Copy) -> list[Tensor]:
+    """Its tensors without the statistics that a forward pass changes."""
+    parameters: list[Tensor] = [tensor for tensor in copy.values() if isinstance(tensor, Parameter)]
+    return parameters or [t for key, t in copy.items() if not key.endswith(("running_mean", "running_var"))]
+
+
+def _writes_to(tensors: list[Tensor]) -> tuple[int, ...]:
+    # A write through `.data` counts no version, but moves at least the values that lie near zero.
+    versions = (version_of(t) + version_of(local(t)) for t in tensors if not t.is_inference())
+    return joint_checksum(fingerprints_of(tensors)), *versions
+
+
+def stuck_share(old: Observation, new: Observation, dtype: torch.dtype) -> float | None:
     """Of the values that had a clear way to go all the time, the share that has not moved.
 
     None if there are too few. Values that are very far behind are left out: they move even in a stall.
@@ -135,10 +137,7 @@ class AverageHook(Hook):
         self._averages = {path: known for path, known in self._averages.items() if path in copies}
         for path, copy in copies.items():
             if path not in self._averages and (pairs := _pair_up(copy, parameters)):
-                weights = [
-                    key for key in copy if key in pairs or key.endswith(("weight", "bias")) or key.isdigit()
-                ]
-                self._averages[path] = _Average(pairs, copy[next(iter(pairs))].dtype, weights)
+                self._averages[path] = _Average(pairs, copy[next(iter(pairs))].dtype)
             if path in self._averages:
                 self._look(path, copy, context)
         if self._averages:
@@ -151,48 +150,28 @@ class AverageHook(Hook):
         average = self._averages[path]
         own = [copy.get(key) for key in average.pairs]
         weights = [param.tensor for param in average.pairs.values()]
-        if not all(
-            _is_readable(a) and _is_readable(b) and local(a).shape == local(b).shape  # type: ignore[arg-type]
-            for a, b in zip(own, weights, strict=True)
-        ):
+        if not all(_form(a) == _form(b) is not None for a, b in zip(own, weights, strict=True)):
             del self._averages[path]
             return
-        tensors: list[Tensor] = [*own, *weights]  # type: ignore[list-item]
-        values = np.split(np.concatenate(_sample(tensors, _SAMPLE)), 2)
-        shards = [local(tensor) for tensor in tensors[: len(own)]]
-        versions = [
-            0 if t.is_inference() else version_of(t) + version_of(shard)
-            for t, shard in zip(tensors, shards, strict=False)
-        ]
-        checksum = combined(take_prints(copy.get(key) for key in average.weights))
-        addresses = [shard.data_ptr() for shard in shards]
-        new = Sample(context.run.steps, values[0], values[1], versions, addresses, checksum)
+        values = np.split(np.concatenate(Samples([*own, *weights], _SAMPLE).values()), 2)
+        new = Observation(context.run.steps, values[0], values[1], _writes_to(_weights_in(copy)))
         # The window is the later half of the run, since an average may follow closely while it warms up.
-        earlier = [sample for sample in average.samples if sample.steps <= new.steps // 2]
-        average.samples = [*earlier[-1:], *average.samples[len(earlier) :], new]
-        if new.steps - average.samples[0].steps >= _SHORTEST_WINDOW:
+        earlier = [seen for seen in average.history if seen.steps <= new.steps // 2]
+        average.history = [*earlier[-1:], *average.history[len(earlier) :], new]
+        if new.steps - average.history[0].steps >= _SHORTEST_WINDOW:
             self._judge(path, average, context)
 
     def _judge(self, path: str, average: _Average, context: Context) -> None:
-        old, new = average.samples[0], average.samples[-1]
+        old, new = average.history[0], average.history[-1]
         unchanged = float(np.mean(old.average == new.average))
-        replaced = any(sample.addresses != old.addresses for sample in average.samples)
-        updated = (old.checksum, old.versions) != (new.checksum, new.versions) or (
-            replaced and _AVERAGE_NAME.search(path)
-        )
         stuck = stuck_share(old, new, average.dtype)
         if stuck is None and unchanged > 0.5:
             context.skip("the weights have not yet moved far enough from their 16-bit copy to tell")
             return
         context.passed()
         average.finding = None
-        if (
-            stuck is not None
-            and stuck >= 0.98
-            and unchanged > 0.5
-            and (updated or _AVERAGE_NAME.search(path))
-        ):
-            average.finding = _describe(path, average, unchanged, bool(updated))
+        if stuck is not None and stuck >= 0.98 and unchanged > 0.5:
+            average.finding = _describe(path, average, unchanged, updated=old.writes != new.writes)
             if new.steps - old.steps >= _SURE_WINDOW:
                 context.report(average.finding)
 
@@ -204,15 +183,16 @@ class AverageHook(Hook):
 
 def _describe(path: str, average: _Average, unchanged: float, updated: bool) -> Finding:
     names = [param.name for param in average.pairs.values()]
-    dtype, steps = dtype_name(average.dtype), average.samples[-1].steps - average.samples[0].steps
+    dtype, steps = dtype_name(average.dtype), average.history[-1].steps - average.history[0].steps
     cause = (
         f"It is updated, but the increments are under half the spacing of {dtype} and round away."
         if updated
-        else "No update of it was seen: it may not have begun yet."
+        else "No update of it was seen. It may be a frozen reference, or an average that starts later."
     )
+    kind = "average" if updated else "copy"
     root = next(iter(average.pairs.values())).root
     return STALLED.finding(
-        f"`{path}`, a {dtype} average of {listed(names)}, does not follow the weights: "
+        f"`{path}`, a {dtype} {kind} of {listed(names)}, does not follow the weights: "
         f"{unchanged:.0%} of its values stayed the same over {steps:,} steps.\n{cause}",
         severity=Severity.WARNING if updated else Severity.INFO,
         phase="update",

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from hyperhooks.events.state import Contents, Entry
-from hyperhooks.hooks.state.prints import Print, take_prints
 from hyperhooks.hooks.state.slots import segments
+from hyperhooks.tensors.fingerprints import Fingerprint, fingerprints_of
 
 
 @dataclass(eq=False)
-class Schedule:
+class UpdateSpan:
     """When an optimizer updated, counted in backward passes."""
 
     first: int
@@ -28,11 +28,11 @@ class Weight:
     model: int
     """Tells models apart."""
     shape: tuple[int, ...]
-    first: Print | None
+    first: Fingerprint | None
     """From before its first update."""
-    now: Print | None = None
+    now: Fingerprint | None = None
     """At the last save."""
-    optimizer: Schedule | None = None
+    optimizer: UpdateSpan | None = None
     """That of the last optimizer that trained it; None if it is frozen."""
     label: str = ""
     """The variable that holds its model, where there are several."""
@@ -97,14 +97,14 @@ class _Index:
         path = segments(entry.key)
         return self._namesakes(path) if len(path) > 1 else []
 
-    def resembling(self, values: Print, likely: list[Weight]) -> list[Weight]:
+    def resembling(self, values: Fingerprint, likely: list[Weight]) -> list[Weight]:
         for weights in (likely, self.by_size.get(values.numel, [])):
             if found := [weight for weight in weights if weight.now and weight.now.resembles(values)]:
                 return found
         return []
 
 
-def _is_near(values: Print | None, weight: Weight) -> bool:
+def _is_near(values: Fingerprint | None, weight: Weight) -> bool:
     """Whether it may be an earlier state or an average of the weight, and not its gradient or a mask."""
     now = weight.now
     if values is None or now is None or values.numel != now.numel:
@@ -119,7 +119,7 @@ def _is_a_matrix(entry: Entry) -> bool:
     )
 
 
-def _place(entry: Entry, values: Print | None, index: _Index, found: Holdings) -> None:
+def _place(entry: Entry, values: Fingerprint | None, index: _Index, found: Holdings) -> None:
     telling = values is not None and (values.constant is None or values.numel == 1)
     same = index.by_value.get(values.identity, []) if values else []
     named = index.named(entry)
@@ -146,7 +146,7 @@ def find_holdings(contents: Contents, weights: Sequence[Weight]) -> Holdings:
     index, found = _Index(weights), Holdings()
     sizes = index.by_size.keys() | {math.prod(weight.shape) for weight in weights}
     readable = (entry.tensor if math.prod(entry.shape or ()) in sizes else None for entry in contents.weights)
-    for entry, values in zip(contents.weights, take_prints(readable), strict=True):
+    for entry, values in zip(contents.weights, fingerprints_of(readable), strict=True):
         _place(entry, values, index, found)
     numbers = set(contents.numbers.values())
     found.held.update(

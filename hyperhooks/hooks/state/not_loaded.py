@@ -11,9 +11,9 @@ from hyperhooks.collector.context import Context
 from hyperhooks.events import Event, Hook, Mode, RootCall, RunEnd
 from hyperhooks.events.state import StateRead, WeightsLoaded
 from hyperhooks.findings import Code, Finding, Severity
-from hyperhooks.hooks.state.prints import Print, take_prints
 from hyperhooks.hooks.state.renames import Renaming, find_renamings, may_be_meant
 from hyperhooks.hooks.state.slots import Slot, at, common_owner, listed, slots_in
+from hyperhooks.tensors.fingerprints import Fingerprint, fingerprints_of
 from hyperhooks.tensors.measure import local
 
 CHECK = "checkpoint-not-loaded"
@@ -31,11 +31,11 @@ _MOST_SEARCHES = 64
 class _Missed:
     key: str
     stored_as: str
-    before: Print | None
-    stored: Print | None
+    before: Fingerprint | None
+    stored: Fingerprint | None
     meant: bool
 
-    def was_written(self, now: Print | None) -> bool:
+    def was_written(self, now: Fingerprint | None) -> bool:
         """Whether the script has since put the file's values there, or any of its own."""
         if now is None or self.before is None:
             return False
@@ -65,16 +65,18 @@ def _shape(value: object) -> tuple[int, ...] | None:
 
 def _is_choice_by_key(model: Module, renaming: Renaming) -> bool:
     """Whether the renamed part is a key of a ModuleDict, such as another task's head or adapter."""
-    rule, path = renaming.rule, next(iter(renaming.pairs)).split(".")
-    if len(rule.old) != 1 or len(rule.new) != 1 or rule.leading:
+    change, path = renaming.substitution, next(iter(renaming.pairs)).split(".")
+    if len(change.old) != 1 or len(change.new) != 1 or change.leading:
         return False
-    return isinstance(dict(model.named_modules()).get(".".join(path[: path.index(rule.new[0])])), ModuleDict)
+    return isinstance(
+        dict(model.named_modules()).get(".".join(path[: path.index(change.new[0])])), ModuleDict
+    )
 
 
 def _rests_on_shapes(renaming: Renaming) -> bool:
     """Whether the names alone are too little evidence. `from_pretrained` does not tell the shapes."""
     modules = {key.rpartition(".")[0] for key in renaming.pairs}
-    return bool(renaming.rule.old and renaming.rule.new) and len(modules) < 3
+    return bool(renaming.substitution.old and renaming.substitution.new) and len(modules) < 3
 
 
 class NotLoadedHook(Hook):
@@ -144,8 +146,8 @@ class NotLoadedHook(Hook):
                 for key, stored_as in renaming.pairs.items():
                     slot, tensor = slots[key]
                     stored = given.get(stored_as)
-                    prints = take_prints([tensor, stored if isinstance(stored, Tensor) else None])
-                    missed[slot] = _Missed(key, stored_as, prints[0], prints[1], meant)
+                    fingerprints = fingerprints_of([tensor, stored if isinstance(stored, Tensor) else None])
+                    missed[slot] = _Missed(key, stored_as, fingerprints[0], fingerprints[1], meant)
             if missed:
                 load = _Load(type(event.module).__name__, event.source, missed, len(slots))
                 self._loads = [*self._loads[-_MOST_OPEN_LOADS:], load]
@@ -177,10 +179,10 @@ class NotLoadedHook(Hook):
         """Decided at the model's first use, since a second load or a copy by hand may still have come."""
         self._loads.remove(load)
         slots = [slot for slot in load.missed if slot.tensor is not None]
-        prints = take_prints(slot.tensor for slot in slots)
+        fingerprints = fingerprints_of(slot.tensor for slot in slots)
         still = {
             s: load.missed[s]
-            for s, now in zip(slots, prints, strict=True)
+            for s, now in zip(slots, fingerprints, strict=True)
             if not load.missed[s].was_written(now)
         }
         certain = {slot: missed for slot, missed in still.items() if not missed.meant}

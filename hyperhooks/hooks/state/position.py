@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from hyperhooks.events import Batch
-from hyperhooks.hooks.state.prints import combined, take_prints
 from hyperhooks.hooks.state.snapshots import Position
+from hyperhooks.tensors.fingerprints import fingerprints_of, joint_checksum
 from hyperhooks.tensors.nested import flatten
 
 _MOST_TENSORS = 4
@@ -16,7 +16,7 @@ _SHUFFLERS = ("RandomSampler", "SeedableRandomSampler")
 
 
 def batch_checksum(batch: Any) -> int:
-    return combined(take_prints(tensor for _, tensor in flatten(batch, _MOST_TENSORS)))
+    return joint_checksum(fingerprints_of(tensor for _, tensor in flatten(batch, _MOST_TENSORS)))
 
 
 def _length(loader: Any) -> int | None:

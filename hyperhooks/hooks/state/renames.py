@@ -9,11 +9,11 @@ from collections.abc import Collection, Iterator, Mapping
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
-Path = tuple[str, ...]
+KeyPath = tuple[str, ...]
 Shapes = Mapping[str, tuple[int, ...] | None]
 """By key. None fits any shape."""
 
-_MOST_RULES = 12
+_MOST_SUBSTITUTIONS = 12
 _SAMPLED_KEYS = 24
 _MOST_CANDIDATES = 2000
 _OTHER_NAMES = {
@@ -26,53 +26,53 @@ _HEAD = re.compile(
 )
 
 
-class Rule(NamedTuple):
+class Substitution(NamedTuple):
     """Where the model's keys have `new`, the checkpoint's have `old`."""
 
-    old: Path
-    new: Path
+    old: KeyPath
+    new: KeyPath
     leading: bool
     """Whether that is at the start of the keys."""
 
-    def sources(self, path: Path) -> Iterator[str]:
+    def sources(self, path: KeyPath) -> Iterator[str]:
         for start in range(1 if self.leading else len(path)):
             if path[start : start + len(self.new)] == self.new:
                 yield ".".join((*path[:start], *self.old, *path[start + len(self.new) :]))
 
 
 class Renaming(NamedTuple):
-    rule: Rule
+    substitution: Substitution
     pairs: dict[str, str]
     """The checkpoint's key for each of the model's."""
 
 
-def _path(key: str) -> Path:
+def _path(key: str) -> KeyPath:
     return tuple(key.split("."))
 
 
-def _rule_between(old: Path, new: Path) -> Rule | None:
+def _substitution_between(old: KeyPath, new: KeyPath) -> Substitution | None:
     start = 0
     while start < min(len(old), len(new)) - 1 and old[start] == new[start]:
         start += 1
     end = 0
     while end < min(len(old), len(new)) - start and old[-1 - end] == new[-1 - end]:
         end += 1
-    rule = Rule(old[start : len(old) - end], new[start : len(new) - end], start == 0)
+    change = Substitution(old[start : len(old) - end], new[start : len(new) - end], start == 0)
     if end == 0:
-        return rule if _is_respelt(rule) or _is_same_tensor(rule) else None
-    return rule if old != new and (rule.leading or max(len(rule.old), len(rule.new)) == 1) else None
+        return change if _is_respelt(change) or _is_same_tensor(change) else None
+    return change if old != new and (change.leading or max(len(change.old), len(change.new)) == 1) else None
 
 
-def _is_respelt(rule: Rule) -> bool:
-    old, new = (re.sub(r"[\W_]", "", "".join(side)).lower() for side in (rule.old, rule.new))
+def _is_respelt(change: Substitution) -> bool:
+    old, new = (re.sub(r"[\W_]", "", "".join(side)).lower() for side in (change.old, change.new))
     return old == new
 
 
-def _is_same_tensor(rule: Rule) -> bool:
+def _is_same_tensor(change: Substitution) -> bool:
     """Whether two last segments are names of one thing: `gamma` and `weight`, `pos_emb` and `pos_embed`."""
-    if len(rule.old) != 1 or len(rule.new) != 1:
+    if len(change.old) != 1 or len(change.new) != 1:
         return False
-    (old,), (new,) = rule.old, rule.new
+    (old,), (new,) = change.old, change.new
     if old in _OTHER_NAMES.get(new, ()) or new in _OTHER_NAMES.get(old, ()):
         return True
     is_standard = any(name.startswith(("weight", "bias", "running")) for name in (old, new))
@@ -83,24 +83,26 @@ def _fits(first: tuple[int, ...] | None, second: tuple[int, ...] | None) -> bool
     return first is None or second is None or first == second
 
 
-def _pairs(rule: Rule, missing: Shapes, unused: Shapes) -> dict[str, str]:
+def _pairs(change: Substitution, missing: Shapes, unused: Shapes) -> dict[str, str]:
     return {
         key: source
         for key, shape in missing.items()
-        for source in rule.sources(_path(key))
+        for source in change.sources(_path(key))
         if source in unused and _fits(shape, unused[source])
     }
 
 
-def _likely_rules(missing: Shapes, unused: Shapes) -> list[Rule]:
+def _likely_substitutions(missing: Shapes, unused: Shapes) -> list[Substitution]:
     by_shape = defaultdict(list)
     for key, shape in unused.items():
         by_shape[shape].append(_path(key))
-    votes: Counter[Rule] = Counter()
+    votes: Counter[Substitution] = Counter()
     for key in list(missing)[:: math.ceil(len(missing) / _SAMPLED_KEYS)]:
         candidates = [*by_shape[missing[key]], *by_shape[None]][:_MOST_CANDIDATES]
-        votes.update(filter(None, (_rule_between(old, _path(key)) for old in candidates)))
-    return sorted(votes, key=lambda rule: (-votes[rule], len(rule.new), len(rule.old)))[:_MOST_RULES]
+        votes.update(filter(None, (_substitution_between(old, _path(key)) for old in candidates)))
+    return sorted(votes, key=lambda change: (-votes[change], len(change.new), len(change.old)))[
+        :_MOST_SUBSTITUTIONS
+    ]
 
 
 def find_renamings(missing: Shapes, unused: Shapes, loaded: Collection[str]) -> list[Renaming]:
@@ -108,13 +110,15 @@ def find_renamings(missing: Shapes, unused: Shapes, loaded: Collection[str]) -> 
     missing, unused = dict(missing), dict(unused)
     found: list[Renaming] = []
     loaded_shapes: Shapes = dict.fromkeys(loaded)
-    while missing and unused and len(found) < _MOST_RULES:
-        rules = _likely_rules(missing, unused)
-        # A rule that also leads from loaded keys to unused ones has found a second copy, such as an average.
-        copies = [rule for rule in rules if _pairs(rule, loaded_shapes, unused)]
-        prefixes = tuple(".".join(rule.old) + "." for rule in copies if rule.leading and not rule.new)
+    while missing and unused and len(found) < _MOST_SUBSTITUTIONS:
+        changes = _likely_substitutions(missing, unused)
+        # A change that also leads from loaded keys to unused ones has found a copy, such as an average.
+        copies = [change for change in changes if _pairs(change, loaded_shapes, unused)]
+        prefixes = tuple(".".join(change.old) + "." for change in copies if change.leading and not change.new)
         unused = {key: shape for key, shape in unused.items() if not key.startswith(prefixes)}
-        options = [Renaming(rule, _pairs(rule, missing, unused)) for rule in rules if rule not in copies]
+        options = [
+            Renaming(change, _pairs(change, missing, unused)) for change in changes if change not in copies
+        ]
         best = max(options, key=lambda option: len(option.pairs), default=None)
         if best is None or not best.pairs:
             break
@@ -133,9 +137,9 @@ def _weight_of(keys: Collection[str], shapes: Shapes) -> int:
     return sum(math.prod(shapes[key] or ()) for key in keys)
 
 
-def _is_head(rule: Rule, keys: Collection[str]) -> bool:
-    old, new = ".".join(rule.old).lower(), ".".join(rule.new).lower()
-    if rule.old and rule.new and (_HEAD.search(old) or ("proj" in old and "proj" not in new)):
+def _is_head(change: Substitution, keys: Collection[str]) -> bool:
+    old, new = ".".join(change.old).lower(), ".".join(change.new).lower()
+    if change.old and change.new and (_HEAD.search(old) or ("proj" in old and "proj" not in new)):
         return True
     return all(any(map(_HEAD.search, key.lower().split(".")[:-1][:2])) for key in keys)
 
@@ -145,13 +149,13 @@ def may_be_meant(renaming: Renaming, missing: Shapes, unused: Shapes, order: lis
 
     `order` has all of the model's keys.
     """
-    rule, pairs = renaming
+    change, pairs = renaming
     modules = set(map(_module, pairs))
     some_loaded = len(missing) < len(order)
-    if some_loaded and len(modules) <= 4 and _is_head(rule, pairs):
+    if some_loaded and len(modules) <= 4 and _is_head(change, pairs):
         return True
     renames_tensor = all(_path(key)[-1] != _path(source)[-1] for key, source in pairs.items())
-    if not (rule.old and rule.new) or renames_tensor or _is_respelt(rule):
+    if not (change.old and change.new) or renames_tensor or _is_respelt(change):
         return False
     # One part under another name has the same kinds of tensors, and most of them fit.
     sources = set(pairs.values())
@@ -159,9 +163,9 @@ def may_be_meant(renaming: Renaming, missing: Shapes, unused: Shapes, order: lis
     left_over = [key for key in unused if _module(key) in old_modules and key not in sources]
     if any(unused[key] != () and _path(key)[-1] not in ("weight", "bias") for key in left_over):
         return True
-    if rule.new[-1].isdigit() and len(rule.new) == 1:
+    if change.new[-1].isdigit() and len(change.new) == 1:
         return False
-    part = [key for key in missing if next(rule.sources(_path(key)), None)]
+    part = [key for key in missing if next(change.sources(_path(key)), None)]
     if some_loaded and order[-1] in part and (len(modules) == 1 or len(pairs) < len(part)):
         return True
     return _weight_of(pairs, missing) * 2 < _weight_of(part, missing)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hyperhooks.events.optimizers import held_by
-from hyperhooks.hooks.state.prints import combined, take_prints
+from hyperhooks.tensors.fingerprints import fingerprints_of, joint_checksum
 
 _COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})
 _MOVING_SETTINGS = frozenset({"last_epoch", "T_cur", "T_i", "verbose"})
@@ -159,13 +159,13 @@ def read_optimizer(
     """`names` are by the tensors' ids."""
     tensors = [tensor for tensor in held_by(optimizer) if tensor.requires_grad]
     moments = [moments_of(optimizer, tensor) for tensor in tensors]
-    prints = iter(take_prints([*tensors, *(moment for own in moments for moment in own)]))
-    weights = [next(prints) for _ in tensors]
+    fingerprints = iter(fingerprints_of([*tensors, *(moment for own in moments for moment in own)]))
+    weights = [next(fingerprints) for _ in tensors]
     parameters = [
         Parameter(
             names.get(id(tensor), f"#{index}"),
-            combined([values]),
-            combined([next(prints) for _ in own]),
+            joint_checksum([values]),
+            joint_checksum([next(fingerprints) for _ in own]),
             values is not None and values.constant is None,
         )
         for index, (tensor, values, own) in enumerate(zip(tensors, weights, moments, strict=True))

@@ -18,8 +18,8 @@ from hyperhooks.events import Detail, Event, FunctionCall, Hook, Mode, ModuleCal
 from hyperhooks.events.source import is_library
 from hyperhooks.events.state import TensorsAllocated, TensorsCopied
 from hyperhooks.findings import Code, Finding, Severity
-from hyperhooks.hooks.state.prints import Print, take_prints
 from hyperhooks.hooks.state.slots import Slot, at, common_owner, listed
+from hyperhooks.tensors.fingerprints import Fingerprint, fingerprints_of
 from hyperhooks.tensors.measure import local
 from hyperhooks.tensors.nested import flatten
 
@@ -55,7 +55,7 @@ class _Empty:
     origin: tuple[str, str | None, str | None]
     """What allocated it, the user's line, and that line's file."""
     stamp: tuple[int, ...]
-    values: Print
+    values: Fingerprint
     calls: int = 0
     read: bool = False
     read_and_written: bool = False
@@ -88,8 +88,8 @@ class UninitializedHook(Hook):
 
     def on_tensors_allocated(self, event: TensorsAllocated, context: Context) -> None:
         self._backwards = 0
-        prints = take_prints(tensor for _, _, tensor in event.tensors)
-        for (module, key, tensor), values in zip(event.tensors, prints, strict=True):
+        fingerprints = fingerprints_of(tensor for _, _, tensor in event.tensors)
+        for (module, key, tensor), values in zip(event.tensors, fingerprints, strict=True):
             if values is not None and (stamp := _stamp(tensor)):
                 self._allocations += 1
                 self._empty[Slot.of(module, key)] = _Empty(
@@ -106,7 +106,7 @@ class UninitializedHook(Hook):
             self._drop_written(slots)
             return
         moved = [slot for slot in slots if _stamp(slot.tensor) != self._empty[slot].stamp]
-        for slot, values in zip(moved, take_prints(slot.tensor for slot in moved), strict=True):
+        for slot, values in zip(moved, fingerprints_of(slot.tensor for slot in moved), strict=True):
             if values is None:
                 del self._empty[slot]
             else:
@@ -114,9 +114,9 @@ class UninitializedHook(Hook):
 
     def _drop_written(self, slots: list[Slot]) -> None:
         quiet = [slot for slot in slots if _stamp(slot.tensor) == self._empty[slot].stamp]
-        prints = dict(zip(quiet, take_prints(slot.tensor for slot in quiet), strict=True))
+        fingerprints = dict(zip(quiet, fingerprints_of(slot.tensor for slot in quiet), strict=True))
         for slot in slots:
-            now, empty = prints.get(slot), self._empty[slot]
+            now, empty = fingerprints.get(slot), self._empty[slot]
             if not empty.read_and_written and (now is None or now.checksum != empty.values.checksum):
                 self._writes_data |= now is not None
                 del self._empty[slot]

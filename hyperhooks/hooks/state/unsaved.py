@@ -17,10 +17,10 @@ from hyperhooks.events.model import unwrap
 from hyperhooks.events.optimizers import held_by
 from hyperhooks.events.state import Scope, StateSaved
 from hyperhooks.findings import Code, Finding, Severity
-from hyperhooks.hooks.state.holdings import Schedule, Weight, find_holdings
+from hyperhooks.hooks.state.holdings import UpdateSpan, Weight, find_holdings
 from hyperhooks.hooks.state.omissions import Checkpoint, excuses, full_name
-from hyperhooks.hooks.state.prints import take_prints
 from hyperhooks.hooks.state.slots import Slot, at, common_owner, listed
+from hyperhooks.tensors.fingerprints import fingerprints_of
 
 CHECK = "trained-but-not-saved"
 NOT_SAVED = Code(CHECK, Severity.WARNING, "after a reload, this part is back at its initial weights.")
@@ -34,9 +34,9 @@ class UnsavedHook(Hook):
         self._by_tensor: dict[int, Weight] = {}
         self._bare: dict[int, Weight] = {}
         """Tensors that only an optimizer and a variable hold, by id."""
-        self._schedules: weakref.WeakKeyDictionary[Optimizer, Schedule] = weakref.WeakKeyDictionary()
-        self._by_hand: Schedule | None = None
-        self._surveyed: set[Schedule] = set()
+        self._spans: weakref.WeakKeyDictionary[Optimizer, UpdateSpan] = weakref.WeakKeyDictionary()
+        self._by_hand: UpdateSpan | None = None
+        self._surveyed: set[UpdateSpan] = set()
         self._open: Checkpoint | None = None
         self._last: Checkpoint | None = None
         self._checkpoints = 0
@@ -52,34 +52,34 @@ class UnsavedHook(Hook):
 
     def on_before_update(self, event: BeforeUpdate, context: Context) -> None:
         now = context.run.backwards
-        schedule = self._schedules.setdefault(event.optimizer, Schedule(now, now))
-        if schedule not in self._surveyed:
-            self._survey({id(tensor): tensor for tensor in held_by(event.optimizer)}, schedule, context)
-        schedule.last = now
+        span = self._spans.setdefault(event.optimizer, UpdateSpan(now, now))
+        if span not in self._surveyed:
+            self._survey({id(tensor): tensor for tensor in held_by(event.optimizer)}, span, context)
+        span.last = now
 
     def on_after_update(self, event: AfterUpdate, context: Context) -> None:
         if event.optimizer is None and self._by_hand not in self._surveyed:
-            self._by_hand = self._by_hand or Schedule(context.run.backwards, context.run.backwards)
+            self._by_hand = self._by_hand or UpdateSpan(context.run.backwards, context.run.backwards)
             tensors = (param.tensor for param in event.parameters)
             self._survey(
                 {id(tensor): tensor for tensor in tensors if tensor is not None}, self._by_hand, context
             )
 
-    def _survey(self, tensors: dict[int, Tensor], schedule: Schedule, context: Context) -> None:
+    def _survey(self, tensors: dict[int, Tensor], span: UpdateSpan, context: Context) -> None:
         """Fingerprint what has not been seen before, and note who trains it."""
         run = context.run
         if not self._surveyed or not tensors.keys() <= self._by_tensor.keys():
             self._survey_models(run.roots)
             self._by_tensor = {id(slot.tensor): weight for slot, weight in self._in_models.items()}
-        self._surveyed.add(schedule)
+        self._surveyed.add(span)
         bare = {key: tensor for key, tensor in tensors.items() if tensor.requires_grad}
         for key in bare.keys() & self._by_tensor.keys():
-            self._by_tensor[key].optimizer = schedule
+            self._by_tensor[key].optimizer = span
             del bare[key]
         names = {id(value): name for name, value in self._scope().items()} if bare else {}
         for key in bare.keys() & names.keys() - self._bare.keys():
-            (first,) = take_prints([bare[key]])
-            self._bare[key] = Weight(names[key], key, tuple(bare[key].shape), first, optimizer=schedule)
+            (first,) = fingerprints_of([bare[key]])
+            self._bare[key] = Weight(names[key], key, tuple(bare[key].shape), first, optimizer=span)
 
     def _survey_models(self, roots: list[Root]) -> None:
         self._in_models = {slot: w for slot, w in self._in_models.items() if slot.owner() is not None}
@@ -91,8 +91,8 @@ class UnsavedHook(Hook):
             if (slot := Slot.of(owner, param.key)) not in self._in_models
             and not hasattr(tensor, "materialize")
         }
-        prints = take_prints(tensor for _, tensor in new.values())
-        for (slot, (param, tensor)), first in zip(new.items(), prints, strict=True):
+        fingerprints = fingerprints_of(tensor for _, tensor in new.values())
+        for (slot, (param, tensor)), first in zip(new.items(), fingerprints, strict=True):
             self._in_models[slot] = Weight(param.name, id(param.root), tuple(tensor.shape), first)
 
     def _live(self, roots: list[Root]) -> Iterator[tuple[Weight, Tensor]]:
@@ -111,7 +111,7 @@ class UnsavedHook(Hook):
                 if weight is not None and tensor is not None and id(owner) in present:
                     weight.name, weight.model, weight.label = param.name, id(root), label
                     yield weight, tensor
-        held = [tensor for optimizer in list(self._schedules) for tensor in held_by(optimizer)]
+        held = [tensor for optimizer in list(self._spans) for tensor in held_by(optimizer)]
         for value in (*variables.values(), *held) if self._bare else ():
             if id(value) in self._bare and issubclass(type(value), Tensor):
                 yield self._bare[id(value)], value
@@ -135,7 +135,7 @@ class UnsavedHook(Hook):
         # Pickle saves each tensor by itself, and all of them at one moment.
         if has_weights and not (checkpoint.weights and event.kind == "other"):
             live = dict(self._live(context.run.roots))
-            for weight, now in zip(live, take_prints(live.values()), strict=True):
+            for weight, now in zip(live, fingerprints_of(live.values()), strict=True):
                 weight.now = now
             checkpoint.weights = list(live) or checkpoint.weights
         found = find_holdings(contents, checkpoint.weights)

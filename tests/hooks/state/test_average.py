@@ -88,7 +88,27 @@ def test_torchs_own_average_beside_a_frozen_reference(tmp_path):
         return reference
 
     run = watch(script, tmp_path)
-    assert [finding.owner_fqn for finding in run.findings if finding.code == CODE] == ["smooth"]
+    graded = {finding.owner_fqn: finding.severity for finding in run.findings if finding.code == CODE}
+    assert graded == {"smooth": "warning", "reference": "info"}
+
+
+@pytest.mark.parametrize("name", ["ema", "schema", "slow"])
+@pytest.mark.parametrize(("decay", "severity"), [(0.999, "warning"), (None, "info")])
+def test_what_happens_to_a_copy_decides_and_not_its_name(name, decay, severity, tmp_path):
+    def script(_):
+        model = net()
+        copies = {name: [p.detach().bfloat16() for p in model.parameters()]}
+
+        def after():
+            if decay:
+                pairs = zip(copies[name], model.parameters(), strict=True)
+                copies[name] = [
+                    (decay * slow + (1 - decay) * fast.detach()).bfloat16() for slow, fast in pairs
+                ]
+
+        fit(model, adam(model, lr=2e-3), 30, after)
+
+    assert [f.severity for f in watch(script, tmp_path).findings if f.code == CODE] == [severity]
 
 
 def test_a_rounded_copy_of_a_float32_average_is_no_fault(tmp_path):

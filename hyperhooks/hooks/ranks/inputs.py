@@ -10,14 +10,15 @@ import numpy as np
 import torch
 
 from hyperhooks.events import BackwardEnd, Batch, Mode, RootCall
-from hyperhooks.hooks.ranks.feed import Feed, Pass, tensors_in
-from hyperhooks.hooks.ranks.prints import Prints, pack
+from hyperhooks.hooks.ranks.loaders import LoaderPass, LoaderTracker, tensors_in
+from hyperhooks.hooks.ranks.packing import pack
+from hyperhooks.tensors.samples import SampledFingerprints
 
 _MOST_CALLS = 8
 
 
-class Digests(NamedTuple):
-    """What one step trained on."""
+class StepData(NamedTuple):
+    """Checksums of what one step trained on."""
 
     step: int
     inputs: int | None
@@ -39,48 +40,50 @@ def _is_all_of(batch: torch.Size, given: torch.Size) -> bool:
     return batch[:1] == given[:1] and 0.8 * batch.numel() <= given.numel() <= batch.numel()
 
 
-class Intake:
+class InputRecorder:
     def __init__(self) -> None:
-        self.feed = Feed(hash_rows=True)
+        self.loaders = LoaderTracker(hash_rows=True)
         self.recording = True
-        self._inputs: list[Prints] = []
+        self._inputs: list[SampledFingerprints] = []
         self._shapes: list[torch.Size] = []
         self._device = torch.device("cpu")
-        self._batches: deque[tuple[Pass, Prints, torch.Size]] = deque(maxlen=_MOST_CALLS)
-        self._feeder: Pass | None = None
+        self._batches: deque[tuple[LoaderPass, SampledFingerprints, torch.Size]] = deque(maxlen=_MOST_CALLS)
+        self._feeder: LoaderPass | None = None
         self._chance: int | None = None
 
     def add_batch(self, event: Batch) -> None:
-        current = self.feed.add_batch(event)
+        current = self.loaders.add_batch(event)
         if self.recording and current is not None and (tensors := tensors_in(event.batch)):
-            self._batches.append((current, Prints(tensors), max(tensors, key=torch.Tensor.numel).shape))
+            self._batches.append(
+                (current, SampledFingerprints(tensors), max(tensors, key=torch.Tensor.numel).shape)
+            )
 
     def add_call(self, event: RootCall) -> None:
-        self.feed.add_call(event)
+        self.loaders.add_call(event)
         if not self.recording or event.mode is not Mode.TRAIN or len(self._inputs) >= _MOST_CALLS:
             return
         if tensors := tensors_in((event.args, event.kwargs)):
             if not self._inputs:
                 self._shapes, self._device = [tensor.shape for tensor in tensors], tensors[0].device
-            self._inputs.append(Prints(tensors))
+            self._inputs.append(SampledFingerprints(tensors))
 
     def add_backward(self, event: BackwardEnd) -> None:
-        self._feeder = self.feed.add_backward(event)
+        self._feeder = self.loaders.add_backward(event)
 
     def start_step(self) -> None:
         self._inputs, self._shapes = [], []
 
-    def digests(self, step: int, loss: float | None) -> Digests:
-        inputs = hash(tuple(prints.digest() for prints in self._inputs)) if self._inputs else None
-        fed = [(prints, shape) for source, prints, shape in self._batches if source is self._feeder]
+    def end_step(self, step: int, loss: float | None) -> StepData:
+        inputs = hash(tuple(own.checksum() for own in self._inputs)) if self._inputs else None
+        fed = [(batch, shape) for source, batch, shape in self._batches if source is self._feeder]
         self._batches.clear()
         whole = fed and any(_is_all_of(fed[-1][1], shape) for shape in self._shapes)
         earlier, self._chance = self._chance, _random_state(self._device)
         chance = None if earlier == self._chance else self._chance
-        return Digests(step, inputs, fed[-1][0].digest() if whole else None, loss, chance)
+        return StepData(step, inputs, fed[-1][0].checksum() if whole else None, loss, chance)
 
     def describe(self, with_rows: bool) -> dict[str, Any]:
-        first, latest = self.feed.first, self.feed.latest
+        first, latest = self.loaders.first, self.loaders.latest
         found: dict[str, Any] = {"shares": latest.shares if latest else 1}
         if latest is not None and latest.stock:
             found["sampler"] = {**latest.settings, "batch": latest.seen, "batches": latest.batches}

@@ -13,8 +13,8 @@ from torch.utils.data import DistributedSampler, RandomSampler, WeightedRandomSa
 
 from hyperhooks._torch.training import requested_samples
 from hyperhooks.events import BackwardEnd, Batch, Mode, RootCall
-from hyperhooks.hooks.ranks.prints import Prints
 from hyperhooks.tensors.nested import flatten
+from hyperhooks.tensors.samples import SampledFingerprints, Samples
 from hyperhooks.tensors.unwrap import PLAIN_TYPES
 
 MOST_FIELDS = 16
@@ -61,15 +61,14 @@ def _row_hashes(batch: Any) -> list[int]:
     """One hash for each example, from the batch's largest field."""
     fields = [t for t in tensors_in(batch) if type(t) in PLAIN_TYPES and t.is_cpu and t.dim() > 1]
     largest = max(fields, key=torch.Tensor.numel, default=None)
-    if largest is None or largest.layout is not torch.strided or largest.is_complex() or not largest.numel():
+    if largest is None or largest.layout is not torch.strided:
         return []
-    rows = largest.detach()[:_MOST_ROWS].flatten(1)
-    sampled = rows[:, :: rows.shape[1] // _MOST_COLUMNS | 1].double().contiguous().numpy()
-    return [zlib.crc32(row) for row in sampled]
+    samples = Samples(largest[:_MOST_ROWS].unbind(), _MOST_COLUMNS).values()
+    return [zlib.crc32(values) for values in samples if len(values)]
 
 
 @dataclass(eq=False)
-class Pass:
+class LoaderPass:
     """One pass of a loader over its data."""
 
     dataset: Any
@@ -96,7 +95,7 @@ class Pass:
         return self.seen == self.batches
 
     @classmethod
-    def of(cls, loader: Any) -> Pass:
+    def of(cls, loader: Any) -> LoaderPass:
         try:
             dataset: Any = weakref.ref(loader.dataset)
         except TypeError:  # a list
@@ -124,24 +123,26 @@ class Pass:
             self.last_rows = len(hashes)
 
 
-class Feed:
+class LoaderTracker:
+    """Keeps the current pass of each loader."""
+
     def __init__(self, hash_rows: bool = False) -> None:
-        self.first: Pass | None = None
+        self.first: LoaderPass | None = None
         """The first pass that was trained on for more than a batch."""
-        self.latest: Pass | None = None
+        self.latest: LoaderPass | None = None
         self._hash_rows = hash_rows
-        self._passes: weakref.WeakKeyDictionary[Any, Pass] = weakref.WeakKeyDictionary()
-        self._candidates: list[Pass] = []
+        self._passes: weakref.WeakKeyDictionary[Any, LoaderPass] = weakref.WeakKeyDictionary()
+        self._candidates: list[LoaderPass] = []
         self._fresh = False
 
-    def add_batch(self, event: Batch) -> Pass | None:
+    def add_batch(self, event: Batch) -> LoaderPass | None:
         if event.loader is None:
             return None
         if event.index == 0:
-            current = self._passes[event.loader] = Pass.of(event.loader)
+            current = self._passes[event.loader] = LoaderPass.of(event.loader)
             current.rows = [] if self._hash_rows and self.first is None else None
             if current.sampler and not current.stock:
-                current.first_batch = Prints(tensors_in(event.batch)).digest()
+                current.first_batch = SampledFingerprints(tensors_in(event.batch)).checksum()
         elif (current := self._passes.get(event.loader)) is None:  # type: ignore[assignment]
             return None
         current.add(event)
@@ -160,7 +161,7 @@ class Feed:
             self._candidates.pop()
             self._fresh = bool(self._candidates)
 
-    def add_backward(self, event: BackwardEnd) -> Pass | None:
+    def add_backward(self, event: BackwardEnd) -> LoaderPass | None:
         """The pass that fed this backward, if just one can have."""
         fresh, self._fresh = self._fresh, False
         # A loop may fetch several batches ahead, so with no new batch the last feeder still stands.

@@ -1,4 +1,4 @@
-"""Fingerprints, by which a tensor is known again under another name, in another dtype or another launch."""
+"""Exact fingerprints, by which a tensor is known again under another name, dtype or launch."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from hyperhooks.tensors.transfer import Fetch
 _ROUNDING = 0.01
 
 
-class Print(NamedTuple):
-    """Of a tensor, or of this rank's shard of it."""
+class Fingerprint(NamedTuple):
+    """Made from every value of a tensor, or of this rank's shard of it."""
 
     checksum: int
     numel: int
@@ -32,7 +32,7 @@ class Print(NamedTuple):
     def identity(self) -> tuple[int, int]:
         return self.checksum, self.numel
 
-    def resembles(self, other: Print) -> bool:
+    def resembles(self, other: Fingerprint) -> bool:
         """Whether the values are the same, but for a cast or a transposition."""
         if self.numel != other.numel:
             return False
@@ -45,31 +45,31 @@ class Print(NamedTuple):
         )
 
 
-def take_prints(tensors: Iterable[Tensor | None]) -> list[Print | None]:
+def fingerprints_of(tensors: Iterable[Tensor | None]) -> list[Fingerprint | None]:
     """None for a tensor that has no values. It waits for each device once."""
     measured: list[Any] = [
         (None, None) if tensor is None or hasattr(tensor, "materialize") else measure(tensor)
         for tensor in tensors
     ]
     fetched = iter(Fetch([packed for _, packed in measured if isinstance(packed, Tensor)]).result())
-    prints: list[Print | None] = []
+    fingerprints: list[Fingerprint | None] = []
     for info, packed in measured:
         if packed is None or not info.numel:
-            prints.append(None)
+            fingerprints.append(None)
             continue
         fields = PACKED.unpack(next(fetched) if isinstance(packed, Tensor) else packed)
         low, high, total, squares, nan, inf, _, _, checksum, *sketch = fields
         constant = low if low == high and not nan + inf else None
-        prints.append(
-            Print(checksum, info.numel, info.dtype, math.sqrt(squares), total, constant, tuple(sketch))
+        fingerprints.append(
+            Fingerprint(checksum, info.numel, info.dtype, math.sqrt(squares), total, constant, tuple(sketch))
         )
-    return prints
+    return fingerprints
 
 
-def combined(prints: Iterable[Print | None]) -> int:
+def joint_checksum(fingerprints: Iterable[Fingerprint | None]) -> int:
     """One checksum for several tensors; 0 if there are none, or if they hold nothing but zeros."""
     result = 0
-    for item in prints:
+    for item in fingerprints:
         if item is not None and item.constant != 0:
             result = (result * 0x9E3779B97F4A7C15 + item.checksum) % 2**64
     return result
