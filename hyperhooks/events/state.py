@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from hyperhooks.events.loop import Event
 
@@ -15,6 +15,16 @@ if TYPE_CHECKING:
 
 Scope = Callable[[], Mapping[str, Any]]
 """Gives the variables of the running code by name, the user's own first."""
+
+
+class DataWatch(Protocol):
+    """Sees whose `.data` the script takes, between `start` and `stop`."""
+
+    def start(self) -> None: ...
+
+    def stop(self) -> None: ...
+
+    def was_taken(self, tensor: Tensor) -> bool: ...
 
 
 class Entry(NamedTuple):
@@ -93,8 +103,6 @@ class TensorsAllocated(Event):
     means: str
     """Such as `to_empty`."""
     source: str | None
-    file: str | None
-    """The full path of the file in `source`."""
 
 
 @dataclass(frozen=True, slots=True)

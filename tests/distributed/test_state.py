@@ -37,7 +37,7 @@ def gathered_save(rank, strategy, fault, folder):
     train(rank, model)
     state = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
     if rank == 0:
-        kept = {key: value for key, value in state.items() if not (fault and "head" in key)}
+        kept = {key: value for key, value in state.items() if not (fault and "backbone.2" in key)}
         torch.save(kept, os.path.join(folder, "model.pt"))
 
 
@@ -89,7 +89,7 @@ def averaged(rank, strategy, fault, folder):
 
 
 CASES = [
-    (gathered_save, "trained-but-not-saved", "head"),
+    (gathered_save, "trained-but-not-saved", "backbone.2"),
     (sharded_resume, "resume-mismatch", "backbone"),
     (lenient_load, "checkpoint-not-loaded", "backbone"),
     (meta_start, "uninitialized-tensor", "head"),
@@ -107,3 +107,18 @@ def test_each_kind_is_named_and_its_twin_is_quiet(scenario, code, culprit, strat
     found = alarms(True)
     assert [finding.code for finding in found] == [code]
     assert culprit in str(found[0].to_json())
+
+
+def slice_of_each_rank(rank, writers, name, folder):
+    model = spread(net(), "ddp")
+    train(rank, model)
+    if rank < writers:
+        torch.save(dict(list(model.state_dict().items())[rank::2]), os.path.join(folder, name.format(rank)))
+    dist.barrier()
+
+
+@pytest.mark.parametrize("name", ["rank{}.pt", "w{}.pt"])
+@pytest.mark.parametrize(("writers", "codes"), [(2, []), (1, ["trained-but-not-saved"])])
+def test_a_save_may_lack_what_another_rank_has_written(writers, codes, name, two_ranks, tmp_path):
+    outcome = two_ranks(slice_of_each_rank, writers=writers, name=name, folder=str(tmp_path))
+    assert [finding.code for finding in outcome.alarms] == codes

@@ -97,6 +97,44 @@ def test_a_compiled_model_that_assigns_a_buffer_is_one_graph(tmp_path):
     assert len(graphs) == 1
 
 
+def test_data_works_as_before_while_it_is_watched(tmp_path):
+    getters, graphs = [], []
+
+    class Tagged(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **(kwargs or {}))
+
+    class Listening(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            getters.append(func)
+            return super().__torch_function__(func, types, args, kwargs)
+
+    def script(_):
+        model = nn.Linear(8, 2).to_empty(device="cpu")
+        assert "data" in vars(torch.Tensor)
+        assert type(torch.ones(2).as_subclass(Listening).data) is Listening and getter in getters
+        model.bias.data = torch.ones(2)
+        model.weight.data.fill_(2)
+        compiled = torch.compile(
+            lambda x: x.data * model.bias.data,
+            fullgraph=True,
+            backend=lambda graph, _: graphs.append(graph) or graph,
+        )
+        for kind in (torch.Tensor, Tagged):
+            assert compiled(torch.full((2,), 3.0).as_subclass(kind)).tolist() == [3, 3]
+        fit(model)
+        assert "data" not in vars(torch.Tensor)
+        compiled(torch.ones(2))
+        model.to_empty(device="cpu")
+
+    getter = torch.Tensor.data.__get__
+    watch(script, tmp_path)
+    assert len(graphs) == 2 and "data" not in vars(torch.Tensor)
+
+
 def test_a_process_that_never_trains_leaves_nothing(tmp_path):
     source = """
         import torch

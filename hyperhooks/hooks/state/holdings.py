@@ -36,6 +36,8 @@ class Weight:
     """That of the last optimizer that trained it; None if it is frozen."""
     label: str = ""
     """The variable that holds its model, where there are several."""
+    may_be_table: bool = False
+    """It is a matrix of which single rows may be trained and saved, as an embedding's are."""
     saved: bool = False
 
     @property
@@ -56,7 +58,7 @@ class Holdings:
     held: set[Weight] = field(default_factory=set)
     stale: set[Weight] = field(default_factory=set)
     """Trained, but in the file with the values that they started from."""
-    foreign: list[str] = field(default_factory=list)
+    foreign: list[Entry] = field(default_factory=list)
     """Matrices that are no parameter's values, such as merged, fused or quantized ones."""
     widths: set[int] = field(default_factory=set)
     """The last dimensions of the tensors that are no parameter, and so may be a few rows of one."""
@@ -112,13 +114,6 @@ def _is_near(values: Fingerprint | None, weight: Weight) -> bool:
     return math.dist(values.sketch, now.sketch) < 0.7 * now.norm
 
 
-def _is_a_matrix(entry: Entry) -> bool:
-    name = entry.key.rpartition(".")[2].lower()
-    return len(entry.shape or ()) > 1 and any(
-        word in name for word in ("weight", "kernel", "packed", "prompt")
-    )
-
-
 def _place(entry: Entry, values: Fingerprint | None, index: _Index, found: Holdings) -> None:
     telling = values is not None and (values.constant is None or values.numel == 1)
     same = index.by_value.get(values.identity, []) if values else []
@@ -138,8 +133,8 @@ def _place(entry: Entry, values: Fingerprint | None, index: _Index, found: Holdi
     # A frozen weight with other values has had something merged into it.
     comparable = any(values and weight.now and weight.now.numel == values.numel for weight in named)
     merged = comparable and all(weight.optimizer is None for weight in named)
-    if (merged or not named) and _is_a_matrix(entry):
-        found.foreign.append(entry.key)
+    if (merged or not named) and len(entry.shape or ()) > 1:
+        found.foreign.append(entry)
 
 
 def find_holdings(contents: Contents, weights: Sequence[Weight]) -> Holdings:

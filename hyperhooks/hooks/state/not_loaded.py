@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.nn import Module, ModuleDict
 
 from hyperhooks.collector.context import Context
-from hyperhooks.events import Event, Hook, Mode, RootCall, RunEnd
+from hyperhooks.events import Event, Hook, Mode, Root, RootCall, RunEnd
 from hyperhooks.events.state import StateRead, WeightsLoaded
 from hyperhooks.findings import Code, Finding, Severity
 from hyperhooks.hooks.state.renames import Renaming, find_renamings, may_be_meant
-from hyperhooks.hooks.state.slots import Slot, at, common_owner, listed, slots_in
+from hyperhooks.hooks.state.slots import Slot, at, common_owner, listed, root_fact, slots_in
 from hyperhooks.tensors.fingerprints import Fingerprint, fingerprints_of
 from hyperhooks.tensors.measure import local
 
@@ -134,6 +134,7 @@ class NotLoadedHook(Hook):
         }
         # Batch norm makes up a counter that the state dict lacks, so torch does not list it as missing.
         loaded = [key for key in slots if key not in missing and not key.endswith("num_batches_tracked")]
+        shapes = {key: _shape(tensor) for key, (_, tensor) in slots.items()}
         for unused in (unexpected, {key: shape for key, shape in file.items() if key not in slots}):
             # A key that the file has under the model's own name was left out on purpose.
             wanted = {key: shape for key, shape in missing.items() if unused is unexpected or key not in file}
@@ -142,7 +143,7 @@ class NotLoadedHook(Hook):
                 if event.given is None and _rests_on_shapes(renaming):
                     continue
                 meant = _is_choice_by_key(event.module, renaming)
-                meant = meant or may_be_meant(renaming, missing, unused, list(slots))
+                meant = meant or may_be_meant(renaming, missing, unused, shapes)
                 for key, stored_as in renaming.pairs.items():
                     slot, tensor = slots[key]
                     stored = given.get(stored_as)
@@ -187,14 +188,13 @@ class NotLoadedHook(Hook):
         }
         certain = {slot: missed for slot, missed in still.items() if not missed.meant}
         if still:
-            names = [
-                slot.name_in(context.run.roots) or missed.key for slot, missed in (certain or still).items()
-            ]
-            self._settled.append(_describe(load, list((certain or still).values()), names, bool(certain)))
+            self._settled.append(_describe(load, certain or still, bool(certain), context.run.roots))
 
 
-def _describe(load: _Load, missed: list[_Missed], names: list[str], certain: bool) -> Finding:
-    first = missed[0]
+def _describe(load: _Load, slots: dict[Slot, _Missed], certain: bool, roots: list[Root]) -> Finding:
+    missed = list(slots.values())
+    names = [slot.name_in(roots) or own.key for slot, own in slots.items()]
+    first, owner = missed[0], common_owner(names)
     message = (
         f"The load{at(load.source)} skipped {len(missed):,} of the {load.total:,} tensors of {load.model}, "
         f"which the checkpoint has under other names: {listed(names)}.\n"
@@ -204,11 +204,12 @@ def _describe(load: _Load, missed: list[_Missed], names: list[str], certain: boo
         message if certain else f"{message}\nThat is as it should be if this part is meant to be new.",
         severity=Severity.ERROR if certain else Severity.INFO,
         phase="load",
-        owner_fqn=common_owner(names) or load.model,
+        owner_fqn=owner or load.model,
         facts={
             "source": load.source,
             "skipped": len(missed),
             "keys": {m.key: m.stored_as for m in missed[:40]},
+            **(root_fact(slot.root_in(roots) for slot in slots) if owner else {}),
         },
         remediation="rename the keys before loading, and check the `missing_keys` that the load returns.",
     )

@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import os
-import re
-from collections.abc import Collection
+import contextlib
+import time
 from dataclasses import dataclass, field
+from pathlib import Path
 
+from hyperhooks.events import RunState
+from hyperhooks.events.model import is_under
 from hyperhooks.hooks.state.holdings import Weight
 from hyperhooks.hooks.state.slots import common_owner
 
-_TRAINING_AID = re.compile(
-    r"disc|critic|advers|value|v_head|baseline|loss|criterion|aux|teacher|target|predictor|pretext|arcface"
-    r"|margin|log_var|log_sigma|log_alpha|mlm|probe|proj\w*_head|net_?d\b|^d\b"
-)
-_REPRESENTATION = re.compile(r"encoder|backbone|trunk|feature|resnet|embed|generator|decoder")
-_PRETEXT = re.compile(r"proj|decoder|encoder|temperature|logit_scale|mask_token|prototype")
-_EMBEDDING = re.compile(r"emb|wte|token")
-_ONE_OF_SEVERAL = re.compile(r"rank|shard|stage|part")
+_SAME_SAVE_SECONDS = 300
 
 
 @dataclass
@@ -26,6 +21,7 @@ class Checkpoint:
 
     step: int
     source: str | None
+    time: float = field(default_factory=time.time)
     paths: list[str] = field(default_factory=list)
     held: set[Weight] = field(default_factory=set)
     stale: set[Weight] = field(default_factory=set)
@@ -43,10 +39,6 @@ def full_name(weight: Weight) -> str:
     return f"{weight.label}.{weight.name}".strip(".")
 
 
-def _words(weights: Collection[Weight]) -> str:
-    return common_owner([f"{full_name(weight)}." for weight in weights] * 2).lower()
-
-
 def _is_whole_part(held: list[Weight], checkpoint: Checkpoint) -> bool:
     """Whether the files hold whole modules, and not a selection such as an adapter."""
 
@@ -58,33 +50,37 @@ def _is_whole_part(held: list[Weight], checkpoint: Checkpoint) -> bool:
     return all(w in checkpoint.held for w in checkpoint.weights if part(w) in parts)
 
 
-def _is_export(weight: Weight, held: list[Weight], checkpoint: Checkpoint) -> bool:
-    name, kept = full_name(weight).lower(), _words(held)
-    files = " ".join(os.path.basename(path).lower() for path in checkpoint.paths)
-    part = next((word for word in reversed(kept.split(".")) if len(word) > 2 and word != "model"), None)
-    return bool(
-        _TRAINING_AID.search(name)
-        or (_REPRESENTATION.search(kept) and _PRETEXT.search(name))
-        or (_REPRESENTATION.search(files) and not _REPRESENTATION.search(name))
-        or (part and part in files and not name.startswith(kept + "."))
+def _was_merged(weight: Weight, checkpoint: Checkpoint) -> bool:
+    """Whether a frozen layer beside it, with a side as long as one of its own, has changed."""
+    return any(
+        frozen.model == weight.model
+        and is_under(weight.name, ".".join(frozen.name.split(".")[:-2]))
+        and not set(frozen.shape).isdisjoint(weight.shape)
+        for frozen in checkpoint.held
+        if frozen.optimizer is None and frozen.changed and len(frozen.shape) > 1
     )
 
 
-def _was_merged(weight: Weight, checkpoint: Checkpoint) -> bool:
-    for frozen in checkpoint.held:
-        if frozen.optimizer is None and frozen.changed and len(frozen.shape) > 1:
-            layer = frozen.name.rpartition(".")[0].removesuffix(".base_layer").removesuffix(".base")
-            if frozen.model == weight.model and weight.name.startswith(layer.removesuffix(".linear") + "."):
+def _has_other_writers(checkpoint: Checkpoint, own_files: set[str]) -> bool:
+    """Whether files of the same type, which this rank did not save, appeared beside its own at that time."""
+    own = set(map(Path, own_files))
+    for folder, suffix in {(path.parent, path.suffix) for path in map(Path, checkpoint.paths)}:
+        with contextlib.suppress(OSError):
+            others = (path for path in folder.iterdir() if path.suffix == suffix and path not in own)
+            times = (path.stat().st_mtime for path in others if path.is_file())
+            if any(abs(written - checkpoint.time) < _SAME_SAVE_SECONDS for written in times):
                 return True
     return False
 
 
-def excuses(lacking: list[Weight], checkpoint: Checkpoint, ranks: int) -> dict[Weight, str]:
+def excuses(
+    lacking: list[Weight], checkpoint: Checkpoint, run: RunState, own_files: set[str]
+) -> dict[Weight, str]:
     """For each of these that may be missing on purpose, why."""
     held = [weight for weight in checkpoint.held if weight.trained]
     if checkpoint.foreign:
         return dict.fromkeys(lacking, f"it may have been merged into {checkpoint.foreign[0]}")
-    if ranks > 1 and any(_ONE_OF_SEVERAL.search(os.path.basename(path)) for path in checkpoint.paths):
+    if run.world_size > 1 and (run.rank > 0 or _has_other_writers(checkpoint, own_files)):
         return dict.fromkeys(lacking, "another rank may have saved it")
     saved = {weight.optimizer for weight in held if weight.optimizer is not None}
     whole = bool(held) and not checkpoint.optimizers and _is_whole_part(held, checkpoint)
@@ -101,10 +97,10 @@ def excuses(lacking: list[Weight], checkpoint: Checkpoint, ranks: int) -> dict[W
         resumable = checkpoint.optimizers > len(saved) and weight.shape in checkpoint.moments
         if _was_merged(weight, checkpoint):
             found[weight] = "it may have been merged into the weights that were saved"
-        elif weight.shape[1:] and weight.shape[-1] in checkpoint.widths and _EMBEDDING.search(weight.name):
+        elif weight.may_be_table and weight.shape[-1] in checkpoint.widths:
             found[weight] = "only the rows that are trained may have been saved"
         elif not (together or earlier_phase or resumable or weight in checkpoint.stale):
             found[weight] = "it is trained apart from what was saved, as a critic or an earlier phase is"
-        elif whole and _is_export(weight, held, checkpoint):
-            found[weight] = "the save looks like the export of one part"
+        elif whole and weight not in checkpoint.stale:
+            found[weight] = "the save holds whole parts and no optimizer state, as an export does"
     return found

@@ -6,7 +6,6 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from difflib import SequenceMatcher
 from typing import NamedTuple
 
 KeyPath = tuple[str, ...]
@@ -16,14 +15,11 @@ Shapes = Mapping[str, tuple[int, ...] | None]
 _MOST_SUBSTITUTIONS = 12
 _SAMPLED_KEYS = 24
 _MOST_CANDIDATES = 2000
+_TORCH_NAMES = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
 _OTHER_NAMES = {
     "weight": ("gamma", "scale", "kernel", "embedding", "g", "w", "weight_orig"),
     "bias": ("beta", "b"),
 }
-_HEAD = re.compile(
-    r"(?<!multi)(?<!multi_)head|classif|score|logit|predict|regress|pooler"
-    r"|^(fc|cls|out|outputs?|final|linear)$"
-)
 
 
 class Substitution(NamedTuple):
@@ -59,7 +55,7 @@ def _substitution_between(old: KeyPath, new: KeyPath) -> Substitution | None:
         end += 1
     change = Substitution(old[start : len(old) - end], new[start : len(new) - end], start == 0)
     if end == 0:
-        return change if _is_respelt(change) or _is_same_tensor(change) else None
+        return change if _is_respelt(change) or _is_synonym(change) or _may_be_one_tensor(change) else None
     return change if old != new and (change.leading or max(len(change.old), len(change.new)) == 1) else None
 
 
@@ -68,15 +64,18 @@ def _is_respelt(change: Substitution) -> bool:
     return old == new
 
 
-def _is_same_tensor(change: Substitution) -> bool:
-    """Whether two last segments are names of one thing: `gamma` and `weight`, `pos_emb` and `pos_embed`."""
-    if len(change.old) != 1 or len(change.new) != 1:
-        return False
-    (old,), (new,) = change.old, change.new
-    if old in _OTHER_NAMES.get(new, ()) or new in _OTHER_NAMES.get(old, ()):
-        return True
-    is_standard = any(name.startswith(("weight", "bias", "running")) for name in (old, new))
-    return not is_standard and SequenceMatcher(None, old, new).ratio() > 0.6
+def _is_synonym(change: Substitution) -> bool:
+    """Whether two last segments are libraries' names for one thing, as `gamma` and `weight` are."""
+    old, new = ".".join(change.old), ".".join(change.new)
+    return old in _OTHER_NAMES.get(new, ()) or new in _OTHER_NAMES.get(old, ())
+
+
+def _may_be_one_tensor(change: Substitution) -> bool:
+    """Whether it renames a tensor that no layer of torch has named, such as a table of positions."""
+    names = (*change.old, *change.new)
+    return len(change.old) == len(change.new) == 1 and not any(
+        name.startswith(_TORCH_NAMES) for name in names
+    )
 
 
 def _fits(first: tuple[int, ...] | None, second: tuple[int, ...] | None) -> bool:
@@ -137,25 +136,32 @@ def _weight_of(keys: Collection[str], shapes: Shapes) -> int:
     return sum(math.prod(shapes[key] or ()) for key in keys)
 
 
-def _is_head(change: Substitution, keys: Collection[str]) -> bool:
-    old, new = ".".join(change.old).lower(), ".".join(change.new).lower()
-    if change.old and change.new and (_HEAD.search(old) or ("proj" in old and "proj" not in new)):
-        return True
-    return all(any(map(_HEAD.search, key.lower().split(".")[:-1][:2])) for key in keys)
+def _is_head(keys: Collection[str], missing: Shapes, shapes: Shapes) -> bool:
+    """Whether no loaded layer after these keys takes an input as wide as their output."""
+    order = list(shapes)
+    last = max(keys, key=order.index)
+    width = (shapes[last] or ())[:1]
+    if order[0] in keys:
+        width += (shapes[last] or ())[1:2]  # an embedding's output is its second dimension
+    later = (shapes[key] or () for key in order[order.index(last) :] if key not in missing)
+    is_stem = order[0] in keys and len(shapes[order[0]] or ()) > 2  # convolutions, whose output is flattened
+    return not is_stem and not any(len(shape) > 1 and shape[1] in width for shape in later)
 
 
-def may_be_meant(renaming: Renaming, missing: Shapes, unused: Shapes, order: list[str]) -> bool:
+def may_be_meant(renaming: Renaming, missing: Shapes, unused: Shapes, shapes: Shapes) -> bool:
     """Whether the pairs may be a new part that happens to have the shape of a dropped one.
 
-    `order` has all of the model's keys.
+    `shapes` has all of the model's keys, in its order.
     """
     change, pairs = renaming
+    if all(_path(key)[-1] != _path(source)[-1] for key, source in pairs.items()):
+        return not (_is_synonym(change) or _is_respelt(change))
     modules = set(map(_module, pairs))
-    some_loaded = len(missing) < len(order)
-    if some_loaded and len(modules) <= 4 and _is_head(change, pairs):
+    some_loaded = any(shape for key, shape in shapes.items() if key not in missing)  # more than counters
+    is_renumbered = len(change.new) == 1 and change.new[0].isdigit()
+    if some_loaded and len(modules) <= 4 and not is_renumbered and _is_head(pairs, missing, shapes):
         return True
-    renames_tensor = all(_path(key)[-1] != _path(source)[-1] for key, source in pairs.items())
-    if not (change.old and change.new) or renames_tensor or _is_respelt(change):
+    if not (change.old and change.new) or _is_respelt(change):
         return False
     # One part under another name has the same kinds of tensors, and most of them fit.
     sources = set(pairs.values())
@@ -163,9 +169,9 @@ def may_be_meant(renaming: Renaming, missing: Shapes, unused: Shapes, order: lis
     left_over = [key for key in unused if _module(key) in old_modules and key not in sources]
     if any(unused[key] != () and _path(key)[-1] not in ("weight", "bias") for key in left_over):
         return True
-    if change.new[-1].isdigit() and len(change.new) == 1:
+    if is_renumbered:
         return False
     part = [key for key in missing if next(change.sources(_path(key)), None)]
-    if some_loaded and order[-1] in part and (len(modules) == 1 or len(pairs) < len(part)):
+    if some_loaded and list(shapes)[-1] in part and (len(modules) == 1 or len(pairs) < len(part)):
         return True
     return _weight_of(pairs, missing) * 2 < _weight_of(part, missing)

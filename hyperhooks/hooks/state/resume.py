@@ -173,6 +173,7 @@ class ResumeHook(Hook):
     def _complete(self, own: Resumed, event: BeforeUpdate, loads: Loads) -> None:
         """Only at its first update are an optimizer's rate and all of its models known."""
         own.updated, own.state.rates = True, rates_of(event.optimizer)
+        own.roots = {param.root for param in event.parameters}
         names = {id(param.tensor): param.name for param in event.parameters}
         tensors = [tensor for tensor in held_by(event.optimizer) if tensor.requires_grad]
         for parameter, tensor in zip(own.state.parameters, tensors, strict=False):

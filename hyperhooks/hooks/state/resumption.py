@@ -11,11 +11,12 @@ from itertools import islice
 
 from torch.optim import Optimizer
 
+from hyperhooks.events import Root
 from hyperhooks.findings import Code, Finding, Severity
 from hyperhooks.hooks.state import comeback
 from hyperhooks.hooks.state.comeback import BACK, CHANGED, LOST, UNKNOWN, Outcome
 from hyperhooks.hooks.state.loads import Loads, OptimizerLoad
-from hyperhooks.hooks.state.slots import at, common_owner, listed
+from hyperhooks.hooks.state.slots import at, common_owner, listed, root_fact
 from hyperhooks.hooks.state.snapshots import OptimizerState, Origin, Position
 
 CHECK = "resume-mismatch"
@@ -50,6 +51,8 @@ class Resumed:
     updated: bool = False
     keeps_moments: bool = False
     never_loaded: Collection[str] = ()
+    roots: Collection[Root] = ()
+    """The models that it trains."""
     scheduler_moved: bool = False
     caught_up: bool = False
     """Whether its scheduler has since jumped to its place, as with `scheduler.step(epoch)`."""
@@ -108,13 +111,17 @@ class Resumption:
         mid_pass = comeback.is_mid_pass(snapshot.position)
         if mid_pass and comeback.data(self.position, snapshot.position).status == BACK:
             return True
-        if not saved.has_moments:
-            return not self.origin.finished or abs(self.loads.step - snapshot.step) <= 1
-        return snapshot.holds_moments and not self.origin.finished
+        return (snapshot.holds_moments or not saved.has_moments) and not self.origin.finished
+
+    def _counts_on(self, own: Resumed) -> bool:
+        """With no moments to load, the step in the file is a hint. It numbers steps, and grades nothing."""
+        if self.origin is None or own.saved is None or own.saved.has_moments or not self._is_sequel(own):
+            return False
+        return own.saved.kind == own.state.kind and abs(self.loads.step - self.origin.snapshot.step) <= 1
 
     def next_step(self, counted: int) -> int:
         """`counted` is the count in the optimizers' state, which lacks skipped steps."""
-        if not any(map(self.goes_on, self.optimizers)):
+        if not any(self.goes_on(own) or self._counts_on(own) for own in self.optimizers):
             return counted
         if self.origin is not None and self.origin.snapshot.on_every_rank:
             return self.origin.snapshot.step
@@ -193,12 +200,16 @@ class Resumption:
         if not judged:
             return None
         worst: dict[str, Outcome] = {}
+        roots: list[Root] = []
         for own in judged:
             for part, outcome in self.outcomes(own).items():
                 worst[part] = max(worst.get(part, outcome), outcome, key=lambda o: _ORDER.index(o.status))
-        return self._describe(worst, any(map(self.goes_on, judged)), judged[0].state.kind)
+                roots += own.roots if outcome.status == LOST and outcome.names else ()
+        return self._describe(worst, any(map(self.goes_on, judged)), judged[0].state.kind, roots)
 
-    def _describe(self, outcomes: Mapping[str, Outcome], goes_on: bool, kind: str) -> Finding:
+    def _describe(
+        self, outcomes: Mapping[str, Outcome], goes_on: bool, kind: str, roots: list[Root]
+    ) -> Finding:
         origin = self.origin
         lost = {part: outcome for part, outcome in outcomes.items() if outcome.status == LOST}
         lines = [outcome.text for outcome in (lost or outcomes).values() if outcome.text]
@@ -231,6 +242,6 @@ class Resumption:
             phase="resume",
             owner_fqn=common_owner(names)
             or {"schedule": "scheduler", "data": "data loader"}.get(next(iter(lost)), kind),
-            facts=facts,
+            facts={**facts, **(root_fact(roots) if common_owner(names) else {})},
             remediation="; ".join(_FIXES[part] for part in lost) + ".",
         )

@@ -38,12 +38,16 @@ class Slot(NamedTuple):
                 return table[self.key]
         return None
 
-    def name_in(self, roots: Iterable[Root]) -> str | None:
+    def root_in(self, roots: Iterable[Root]) -> Root | None:
         for root in roots:
             node = root.nodes.get(self.owner_id)
             if node is not None and node.module() is self.owner() is not None:
-                return f"{node.name}.{self.key}".lstrip(".")
+                return root
         return None
+
+    def name_in(self, roots: Iterable[Root]) -> str | None:
+        root = self.root_in(roots)
+        return root and f"{root.nodes[self.owner_id].name}.{self.key}".lstrip(".")
 
 
 def slots_in(model: Module) -> Iterator[tuple[str, Slot, Tensor]]:
@@ -63,6 +67,12 @@ def common_owner(names: Collection[str]) -> str:
     if len(names) == 1:
         return next(iter(names))
     return ".".join(os.path.commonprefix([name.split(".")[:-1] for name in names]))
+
+
+def root_fact(roots: Iterable[Root | None]) -> dict[str, str]:
+    """The fact that names a finding's model, if all that it is about lies in one."""
+    root, *others = set(roots) or {None}
+    return {} if root is None or others else {"root": root.name}
 
 
 def parts_of(names: Collection[str]) -> list[str]:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from types import FunctionType
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from hyperhooks.events.optimizers import held_by
+from hyperhooks.events.source import is_library
 from hyperhooks.tensors.fingerprints import fingerprints_of, joint_checksum
 
 _COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})
@@ -121,8 +124,19 @@ def _plain(value: Any, depth: int = 0) -> Any:
         return [_plain(item, depth + 1) for item in value[:16]]
     if isinstance(value, functools.partial):
         return _plain([value.func, value.args, list(value.keywords.values())], depth)
-    code = getattr(value, "__code__", None)
-    return code and [code.co_name, code.co_code.hex(), _plain(code.co_consts, depth + 1)]
+    if not isinstance(value, FunctionType):
+        return None
+    return value.__qualname__ if is_library(value.__code__.co_filename) else _numbers_used_by(value)
+
+
+def _numbers_used_by(function: FunctionType) -> list[float]:
+    """They tell one schedule of the user's from another, whatever it is called and however it is written."""
+    code = function.__code__
+    values = [*code.co_consts, *(function.__defaults__ or ()), *map(function.__globals__.get, code.co_names)]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # it is still empty
+            values.append(cell.cell_contents)
+    return sorted(value for value in values if type(value) in (int, float))
 
 
 def _checksum(value: Any) -> int:

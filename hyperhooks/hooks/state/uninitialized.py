@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import linecache
 import math
 import re
-import sys
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -14,11 +12,10 @@ from torch import Tensor
 from hyperhooks._torch.modules import non_persistent_buffers, own_tensors
 from hyperhooks._torch.tensors import version_of
 from hyperhooks.collector.context import Context
-from hyperhooks.events import Detail, Event, FunctionCall, Hook, Mode, ModuleCall, RootCall
-from hyperhooks.events.source import is_library
-from hyperhooks.events.state import TensorsAllocated, TensorsCopied
+from hyperhooks.events import Detail, Event, FunctionCall, Hook, Mode, ModuleCall, Root, RootCall
+from hyperhooks.events.state import DataWatch, TensorsAllocated, TensorsCopied
 from hyperhooks.findings import Code, Finding, Severity
-from hyperhooks.hooks.state.slots import Slot, at, common_owner, listed
+from hyperhooks.hooks.state.slots import Slot, at, common_owner, listed, root_fact
 from hyperhooks.tensors.fingerprints import Fingerprint, fingerprints_of
 from hyperhooks.tensors.measure import local
 from hyperhooks.tensors.nested import flatten
@@ -42,21 +39,18 @@ _READS_NO_VALUE = re.compile(
     r"new_\w+|\w+_like|__set\w*|element_size|data_ptr|untyped_storage|is_\w+|_\w+[^_]"
 )
 _TAKES_ONLY_TYPE = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as"})
-_ZERO_IS_USUAL = re.compile(r"bias|beta|mean|sum|count|num_|step|cache|gate|token|lora_b|(^|\.)b\d?$")
-_ZERO_IS_WRONG = re.compile(r"freq|_var$|(^|_)(std|cos|sin|causal|tril|ids)($|_)")
-_FILLS_DATA = re.compile(r"\.data(\.(zero|fill)_|\[.*=)|(zeros|constant)_\(.*\.data")
-_COPIES_TO_DATA = re.compile(r"\.data\.copy_")
 
 
 @dataclass
 class _Empty:
     """A tensor that nothing has been seen to write."""
 
-    origin: tuple[str, str | None, str | None]
-    """What allocated it, the user's line, and that line's file."""
+    origin: tuple[str, str | None]
+    """What allocated it, and the user's line."""
     stamp: tuple[int, ...]
     values: Fingerprint
     calls: int = 0
+    data_taken: bool = False
     read: bool = False
     read_and_written: bool = False
 
@@ -76,11 +70,13 @@ class UninitializedHook(Hook):
     checks = (CHECK,)
     modes = (Mode.TRAIN, Mode.EVAL)
 
-    def __init__(self) -> None:
+    def __init__(self, data: DataWatch) -> None:
+        self._data = data
         self._empty: dict[Slot, _Empty] = {}
         self._watched: dict[int, Slot] = {}
         """Those of the model that is being called, by their tensor's id."""
-        self._writes_data = False
+        self._writes_raw_memory = False
+        """Whether values have changed with no version counted and no `.data` taken, as in a broadcast."""
         self._sees_functions = True
         self._hidden: set[int] = set()
         self._allocations = 0
@@ -92,9 +88,8 @@ class UninitializedHook(Hook):
         for (module, key, tensor), values in zip(event.tensors, fingerprints, strict=True):
             if values is not None and (stamp := _stamp(tensor)):
                 self._allocations += 1
-                self._empty[Slot.of(module, key)] = _Empty(
-                    (event.means, event.source, event.file), stamp, values
-                )
+                self._data.start()
+                self._empty[Slot.of(module, key)] = _Empty((event.means, event.source), stamp, values)
 
     def on_tensors_copied(self, event: TensorsCopied, context: Context) -> None:
         module = event.module
@@ -116,10 +111,13 @@ class UninitializedHook(Hook):
         quiet = [slot for slot in slots if _stamp(slot.tensor) == self._empty[slot].stamp]
         fingerprints = dict(zip(quiet, fingerprints_of(slot.tensor for slot in quiet), strict=True))
         for slot in slots:
-            now, empty = fingerprints.get(slot), self._empty[slot]
+            now, empty, tensor = fingerprints.get(slot), self._empty[slot], slot.tensor
+            empty.data_taken |= tensor is not None and self._data.was_taken(tensor)
             if not empty.read_and_written and (now is None or now.checksum != empty.values.checksum):
-                self._writes_data |= now is not None
+                self._writes_raw_memory |= now is not None and not empty.data_taken
                 del self._empty[slot]
+        if not self._empty:
+            self._data.stop()
 
     def wants(self, step: int, mode: Mode) -> Detail:
         # It is asked before `on_root_call`, and so before the first look.
@@ -172,15 +170,17 @@ class UninitializedHook(Hook):
         trained = (root for root in context.run.roots if any(p.gradient is not None for p in root.parameters))
         self._hidden = {key for root in trained for key in root.nodes}
         read = {slot: names[slot] for slot in names if slot in self._empty and self._was_read(slot)}
-        culprits = {slot.owner_id for slot, name in read.items() if self._is_surely_wrong(slot, name, read)}
+        culprits = {slot.owner_id for slot in read if self._is_surely_wrong(slot, read)}
         wrong = {slot: name for slot, name in read.items() if slot.owner_id in culprits}
         if read:
-            context.report(self._describe(wrong or read, Severity.ERROR if wrong else Severity.INFO))
+            context.report(self._describe(wrong or read, bool(wrong), context.run.roots))
         self._backwards += 1
         for slot in list(self._empty):
             if slot in read or self._backwards >= _WATCHED_BACKWARDS:
                 del self._empty[slot]
         self._watched.clear()
+        if not self._empty:
+            self._data.stop()
 
     def on_run_end(self, event: Event, context: Context) -> None:
         self.on_backward_end(event, context)
@@ -194,47 +194,41 @@ class UninitializedHook(Hook):
             return empty.read or tensor.grad is not None
         return empty.read or (not empty.calls and slot.owner_id in self._hidden)
 
-    def _is_surely_wrong(self, slot: Slot, name: str, unwritten: Collection[Slot]) -> bool:
-        """`.data.zero_()` leaves no trace on fresh memory, and `.data.copy_` none on reused memory."""
-        values, owner = self._empty[slot].values, slot.owner()
-        home = getattr(sys.modules.get(type(owner).__module__), "__file__", None)
-        files = [file for file in (self._empty[slot].origin[2], home) if file and not is_library(file)]
-        lines = [line for file in files for line in linecache.getlines(file) if ".data" in line]
-        fills = any(map(_FILLS_DATA.search, lines))
-        copies = self._writes_data or any(map(_COPIES_TO_DATA.search, lines))
-        if values.constant is None:
-            is_stored = owner is not None and slot.key not in non_persistent_buffers(owner)
-            return not (copies and is_stored and 1e-4 < values.norm / math.sqrt(values.numel) < 10)
-        if values.constant != 0:
-            return not (fills or values.constant == 1)
-        if _ZERO_IS_WRONG.search(slot.key.lower()):
-            return True
+    def _is_surely_wrong(self, slot: Slot, unwritten: Collection[Slot]) -> bool:
+        """A write that counts no version leaves no trace if the memory held those values already."""
+        empty, owner = self._empty[slot], slot.owner()
+        size = empty.values.norm / math.sqrt(empty.values.numel)
+        if empty.values.constant != 0 and not 1e-8 < size < 1e4:
+            return True  # nobody writes such values
+        is_stored = owner is not None and slot.key not in non_persistent_buffers(owner)
         weight = slot._replace(key="weight")
-        half_done = slot.key == "bias" and weight.tensor is not None and weight not in unwritten
-        return not (fills or half_done or (copies and _ZERO_IS_USUAL.search(name.lower())))
+        # A zero bias beside a weight that has been written is the usual start, however it came about.
+        is_usual = slot.key == "bias" and not size and weight.tensor is not None and weight not in unwritten
+        return not (empty.data_taken or (self._writes_raw_memory and is_stored) or is_usual)
 
-    def _describe(self, slots: dict[Slot, str], severity: Severity) -> Finding:
+    def _describe(self, slots: dict[Slot, str], is_sure: bool, roots: list[Root]) -> Finding:
         first = self._empty[next(iter(slots))]
-        means, source, _ = first.origin
+        means, source = first.origin
         names = list(slots.values())
         message = (
             f"The forward pass reads {listed(names)}, which nothing has written "
             f"since {means}{at(source)} allocated the memory."
         )
-        if severity is Severity.INFO:
+        if not is_sure:
             message += (
-                "\nA write through `.data` of the values that were there already would have gone unseen."
+                "\nThe script may have written the values that were there already, which leaves no trace."
             )
         owner = next(iter(slots)).owner()
         if owner is not None and next(iter(slots)).key in non_persistent_buffers(owner):
             fix = "no checkpoint holds a buffer with persistent=False. Compute it again after loading."
         else:
             fix = "load it from the checkpoint, or initialise it, as with its module's reset_parameters()."
+        model = root_fact(slot.root_in(roots) for slot in slots)
         return UNINITIALIZED.finding(
             message,
-            severity=severity,
+            severity=Severity.ERROR if is_sure else Severity.INFO,
             phase="forward",
             owner_fqn=common_owner(names) or names[0],
-            facts={"tensors": names[:40], "allocated_by": means, "source": source},
+            facts={"tensors": names[:40], "allocated_by": means, "source": source, **model},
             remediation=fix,
         )

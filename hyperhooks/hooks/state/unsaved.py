@@ -7,15 +7,15 @@ import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from hyperhooks._torch.modules import is_built, parts_in
+from hyperhooks._torch.modules import buffer_table, is_built, parts_in
 from hyperhooks.collector.context import Context
 from hyperhooks.events import AfterUpdate, BeforeUpdate, Event, Hook, Root, Wake
 from hyperhooks.events.model import unwrap
 from hyperhooks.events.optimizers import held_by
-from hyperhooks.events.state import Scope, StateSaved
+from hyperhooks.events.state import Entry, Scope, StateSaved
 from hyperhooks.findings import Code, Finding, Severity
 from hyperhooks.hooks.state.holdings import UpdateSpan, Weight, find_holdings
 from hyperhooks.hooks.state.omissions import Checkpoint, excuses, full_name
@@ -40,6 +40,7 @@ class UnsavedHook(Hook):
         self._open: Checkpoint | None = None
         self._last: Checkpoint | None = None
         self._checkpoints = 0
+        self._files: set[str] = set()
         self._reported: set[Weight] = set()
 
     def on_wake(self, event: Wake, context: Context) -> None:
@@ -80,6 +81,7 @@ class UnsavedHook(Hook):
         for key in bare.keys() & names.keys() - self._bare.keys():
             (first,) = fingerprints_of([bare[key]])
             self._bare[key] = Weight(names[key], key, tuple(bare[key].shape), first, optimizer=span)
+            self._bare[key].may_be_table = bare[key].dim() == 2
 
     def _survey_models(self, roots: list[Root]) -> None:
         self._in_models = {slot: w for slot, w in self._in_models.items() if slot.owner() is not None}
@@ -93,7 +95,8 @@ class UnsavedHook(Hook):
         }
         fingerprints = fingerprints_of(tensor for _, tensor in new.values())
         for (slot, (param, tensor)), first in zip(new.items(), fingerprints, strict=True):
-            self._in_models[slot] = Weight(param.name, id(param.root), tuple(tensor.shape), first)
+            weight = self._in_models[slot] = Weight(param.name, id(param.root), tuple(tensor.shape), first)
+            weight.may_be_table = tensor.dim() == 2 and not isinstance(slot.owner(), nn.Linear)
 
     def _live(self, roots: list[Root]) -> Iterator[tuple[Weight, Tensor]]:
         """What is still part of a model: a merged adapter is not."""
@@ -120,6 +123,8 @@ class UnsavedHook(Hook):
         known = [*self._in_models.values(), *self._bare.values()]
         if self._checkpoints and all(weight.saved or weight.optimizer is None for weight in known):
             return
+        if event.path:
+            self._files.add(event.path)
         contents = event.contents()
         widths = {size for weight in known for size in weight.shape[-1:]}
         sizes = {math.prod(weight.shape) for weight in known}
@@ -142,7 +147,8 @@ class UnsavedHook(Hook):
         for weight in found.held:
             weight.saved |= weight.trained
         checkpoint.widths |= found.widths
-        checkpoint.foreign += found.foreign if contents.complete else ["a part too large to go through"]
+        foreign = _without_buffers(found.foreign, context.run.roots)
+        checkpoint.foreign += foreign if contents.complete else ["a part too large to go through"]
         if event.kind != "other" and (found.held or found.stale):
             checkpoint.held |= found.held
             checkpoint.stale |= found.stale
@@ -190,7 +196,7 @@ class UnsavedHook(Hook):
 
     def _judge(self, checkpoint: Checkpoint, context: Context, last: bool) -> None:
         lacking = [w for w in checkpoint.weights if w.trained and not w.saved and w not in self._reported]
-        excused = excuses(lacking, checkpoint, context.run.world_size) if lacking else {}
+        excused = excuses(lacking, checkpoint, context.run, self._files) if lacking else {}
         forgotten = [weight for weight in lacking if weight not in excused]
         if forgotten:
             self._reported.update(forgotten)
@@ -198,6 +204,13 @@ class UnsavedHook(Hook):
         elif excused and last:
             context.report(_describe(list(excused), checkpoint, next(iter(excused.values()))), CHECK)
         context.passed(CHECK)
+
+
+def _without_buffers(entries: list[Entry], roots: list[Root]) -> list[str]:
+    """Their keys. A buffer, such as a causal mask, is no parameter either, but nothing was merged into it."""
+    modules = (module for root in roots for _, module in root.named_modules()) if entries else ()
+    buffers = {key for module in modules for key in buffer_table(module)}
+    return [entry.key for entry in entries if entry.key.rpartition(".")[2] not in buffers]
 
 
 def _describe(weights: list[Weight], checkpoint: Checkpoint, excuse: str | None) -> Finding:

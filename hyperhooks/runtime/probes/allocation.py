@@ -2,58 +2,46 @@
 
 from __future__ import annotations
 
-import ast
-import functools
-import linecache
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn import Module
-from torch.nn.modules.module import (
-    register_module_buffer_registration_hook,
-    register_module_parameter_registration_hook,
-)
+from torch.nn import Module, Parameter
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from hyperhooks._torch.distributed import BROADCAST_WEIGHTS
 from hyperhooks._torch.modules import APPLY, named_parts, non_persistent_buffers, own_tensors, parts_in
 from hyperhooks._torch.tracing import is_compiling, transparent
-from hyperhooks.events.source import frames, is_library, source_line
+from hyperhooks.events.source import source_line
 from hyperhooks.events.state import TensorsAllocated, TensorsCopied
 from hyperhooks.runtime.late_patches import when_imported
 from hyperhooks.runtime.patching import observe
+from hyperhooks.tensors.samples import sample
+from hyperhooks.tensors.unwrap import unobserved
 
 if TYPE_CHECKING:
     from hyperhooks.runtime.core import Runtime
 
-_LONGEST_STATEMENT = 6
+_SAMPLED = 256
+_SMALLEST, _LARGEST = np.finfo(np.float32).tiny, 1e12
 
 
-def _called_name(node: ast.AST) -> str | None:
-    return getattr(node.func, "attr", getattr(node.func, "id", None)) if isinstance(node, ast.Call) else None
+def _holds_leftovers(tensor: Tensor) -> bool:
+    """Whether a new parameter holds old pointers and counters, which read as subnormal and absurd floats.
 
-
-def _is_bare_allocation(node: Any) -> bool:
-    name = _called_name(node)
-    if name in ("Parameter", "Buffer", "register_parameter", "register_buffer"):
-        return any(map(_is_bare_allocation, node.args))
-    # With one argument, these may be given values and not a size.
-    return name in ("empty", "empty_like") or (name in ("Tensor", "FloatTensor") and len(node.args) > 1)
-
-
-@functools.lru_cache(maxsize=4096)
-def _allocates(file: str, line: int) -> bool:
-    """Whether this statement registers `torch.empty(...)` as it is. Wrapping that would break TorchScript."""
-    text = ""
-    for number in range(line, line + _LONGEST_STATEMENT):
-        text += linecache.getline(file, number)
-        if "empty" in text or "Tensor(" in text:
-            try:
-                return _is_bare_allocation(getattr(ast.parse(text.strip()).body[0], "value", None))
-            except (SyntaxError, ValueError, IndexError):
-                continue
-    return False
+    Only its values tell `torch.empty` from `torch.zeros` or `torch.randn`. Wrapping `torch.empty` would
+    break TorchScript and `with torch.device(...)`, which know it by identity.
+    """
+    if type(tensor) is not Parameter:
+        return False
+    with unobserved():
+        values = sample(tensor, _SAMPLED) if tensor.is_cpu and tensor.dtype is torch.float32 else None
+        sizes = np.abs(values.numpy()) if values is not None else np.empty(0)
+    subnormal = sizes < _SMALLEST
+    return bool(sizes[subnormal].any() and (subnormal.all() or not (sizes < _LARGEST).all()))
 
 
 def _members(modules: Iterable[Module]) -> list[tuple[Module, str, Tensor]]:
@@ -67,9 +55,8 @@ class _Probe:
 
     def allocated(self, tensors: list[tuple[Module, str, Tensor]], means: str) -> None:
         self._has_allocated = True
-        file = next((f.f_code.co_filename for f in frames() if not is_library(f.f_code.co_filename)), None)
         stamp = self._runtime.steps.upcoming()
-        self._runtime.emit(TensorsAllocated(*stamp, tensors, means, source_line(own_code=True), file))
+        self._runtime.emit(TensorsAllocated(*stamp, tensors, means, source_line(own_code=True)))
 
     def emptied(self, call: tuple[Module, bool], _: Module) -> None:
         module, recurse = call
@@ -88,9 +75,7 @@ class _Probe:
             self.allocated(unloaded, "from_pretrained")
 
     def registered(self, module: Module, key: str, tensor: Tensor) -> None:
-        caller = next(frames(), None)
-        file = caller.f_code.co_filename if caller else ""
-        if caller and not is_library(file) and _allocates(file, caller.f_lineno):
+        if _holds_leftovers(tensor):
             self.allocated([(module, key, tensor)], "torch.empty")
 
     def copying(self, module: Module | None) -> list[Module | None] | None:
@@ -132,5 +117,4 @@ def install(runtime: Runtime) -> None:
         if dist.is_available():
             observe(runtime, *BROADCAST_WEIGHTS.place(), probe.broadcasting, probe.copied)
     runtime.on_stop(register_module_parameter_registration_hook(registering).remove)
-    runtime.on_stop(register_module_buffer_registration_hook(registering).remove)
     when_imported(runtime, {"transformers.modeling_utils": patch_transformers}, TensorsAllocated)

@@ -12,6 +12,7 @@ from hyperhooks.hooks.state.saves import Candidate
 from hyperhooks.hooks.state.uninitialized import UninitializedHook
 from hyperhooks.hooks.state.unsaved import UnsavedHook
 from hyperhooks.runtime.probes import allocation, checkpoints, loading
+from hyperhooks.runtime.probes.data_attribute import DataAttribute
 from hyperhooks.runtime.variables import variables_in_scope
 from hyperhooks.wiring.earlier_saves import earlier_saves
 from hyperhooks.wiring.features import Setup
@@ -22,6 +23,8 @@ def _checks(setup: Setup) -> list[Hook]:
     files = checkpoints.install(runtime)
     loading.install(runtime)
     allocation.install(runtime)
+    data = DataAttribute()
+    runtime.on_stop(data.stop)
 
     def earlier() -> Iterator[Candidate]:
         return earlier_saves(collector.outlet.folder, collector.path, collector.run.rank)
@@ -31,7 +34,7 @@ def _checks(setup: Setup) -> list[Hook]:
     runtime.steps.numbering.recall = resume.next_step
     return [
         NotLoadedHook(),
-        UninitializedHook(),
+        UninitializedHook(data),
         resume,
         UnsavedHook(variables_in_scope, files.saves_of_other_threads),
         AverageHook(variables_in_scope),

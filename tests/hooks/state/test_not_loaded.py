@@ -3,7 +3,7 @@ from collections import OrderedDict
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from checkpointing import Scripts, alarms, assert_named, fit, net, status, watch
+from checkpointing import Scripts, adam, alarms, assert_named, fit, net, status, watch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
@@ -193,6 +193,16 @@ def another_tasks_adapter(folder):
 
 
 @healthy
+def new_head_before_another_tasks_head(folder):
+    def heads(name):
+        return {name: nn.Linear(16, 4), "kept": nn.Linear(16, 4)}
+
+    model = net(**heads("colour"))
+    model.load_state_dict(stored(**heads("shape")), strict=False)
+    fit(lambda x: model.colour(model.backbone(x)) + model.kept(model.backbone(x)), adam(model))
+
+
+@healthy
 def new_layer_and_a_dropped_head_of_one_shape(folder):
     model = nn.Sequential(OrderedDict(backbone=net().backbone, neck=nn.Linear(16, 16), out=nn.Linear(16, 2)))
     load_and_train(stored(projection_head=nn.Linear(16, 16)), model)
@@ -207,6 +217,19 @@ def test_the_missed_part_is_named(script, tmp_path):
 def test_a_correct_load_passes(script, tmp_path):
     run = watch(script, tmp_path)
     assert (alarms(run), status(run, CODE)) == ([], "passed")
+
+
+@pytest.mark.parametrize(("old", "new"), [("stem", "inlet"), ("head", "classifier"), ("proj", "score")])
+@pytest.mark.parametrize(("place", "severity"), [(0, "error"), (1, "error"), (2, "info")])
+def test_a_renamed_layer_is_graded_by_its_place_and_not_its_name(old, new, place, severity, tmp_path):
+    def build(name):
+        names = [name if index == place else f"layer{index}" for index in range(3)]
+        layers = nn.Linear(8, 12), nn.Linear(12, 16), nn.Linear(16, 4)
+        return nn.Sequential(OrderedDict(zip(names, layers, strict=True)))
+
+    run = watch(lambda _: load_and_train(build(old).state_dict(), build(new)), tmp_path)
+    found = [(f.severity, f.owner_fqn, f.facts["root"]) for f in run.findings if f.code == CODE]
+    assert found == [(severity, new, "Sequential")]
 
 
 @pytest.mark.parametrize("prefix", ["", "student."])

@@ -166,6 +166,18 @@ def test_with_no_record_of_the_save_the_check_is_skipped(tmp_path):
     assert (alarms(run), status(run, CODE)) == ([], "skipped")
 
 
+def test_a_schedule_is_known_again_under_another_name(tmp_path):
+    def decay(step):
+        """As the first launch has it."""
+        return 1 - step / 20
+
+    def second(folder):
+        go_on(*resume(folder, "model optimizer", schedule=lambda o: LambdaLR(o, lambda n: 1 - n / 20)))
+
+    run = launches(tmp_path, second, False, lambda f: save(f, schedule=lambda o: LambdaLR(o, decay)))
+    assert_named(run, CODE, "schedule")
+
+
 def test_a_schedule_with_no_memory_needs_no_state(tmp_path):
     def decay(optimizer):
         return ExponentialLR(optimizer, 0.9)

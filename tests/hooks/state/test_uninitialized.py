@@ -1,8 +1,7 @@
-import textwrap
-
 import pytest
 import torch
 from checkpointing import Leftovers, alarms, assert_named, fit, status, watch
+from torch import nn
 
 CODE = "uninitialized-tensor"
 
@@ -39,10 +38,9 @@ def fill():
 """
 
 
-def watch_source(source, byte, folder):
-    """Each script is a file of its own, since the check reads the script's source."""
+def watch_source(source, byte, folder, table="table"):
     path = folder / "train.py"
-    path.write_text(MODEL + textwrap.dedent(source))
+    path.write_text((MODEL + source).replace("table", table))
 
     def script(_):
         variables = {"__name__": "train"}
@@ -65,13 +63,14 @@ FAULTY = {
     "load(); model.double(); forward = lambda x: model(x.double())": "table",
     "load(); model.eval(); model(torch.ones(6, 8)); model.train()": "table",
     "load(); fill(); model.head = nn.utils.skip_init(nn.Linear, 8, 2)": "head.weight",
-    "load(); fill()\nmodel.head.weight = nn.Parameter(\n    torch.empty(2, 8)\n)": "head.weight",
+    "load(); model.head.bias.data.zero_()": "table",
 }
 HEALTHY = [
     "load(); fill()",
     "load(); model.table = torch.zeros(8)",
     "load(); model.table.data = torch.zeros(8)",
     "load(); model.table.data.zero_()",
+    "load(); model.table[:].data.fill_(0.0115)",
     "load(); model.table.numpy()[:] = 2",
     "fill(); [part.reset_parameters() for part in model.children()]",
     "load('head'); fill(); nn.init.normal_(model.head.weight); model.head.bias.data.zero_()",
@@ -95,3 +94,41 @@ def test_the_unwritten_tensor_is_named_whatever_the_memory_held(source, byte, tm
 def test_what_is_written_or_never_read_passes(source, byte, tmp_path):
     run = watch_source(source, byte, tmp_path)
     assert (alarms(run), status(run, CODE)) == ([], "passed")
+
+
+@pytest.mark.parametrize("name", ["prior", "inv_freq", "bias_cache"])
+@pytest.mark.parametrize(
+    ("source", "severity"),
+    [
+        ("load()", "error"),
+        ("load()  # was: model.table.data.zero_()", "error"),
+        ("load()\nif False: model.table.data.copy_(0)", "error"),
+        ("load(); getattr(model.table, 'data').zero_()", "info"),
+    ],
+)
+def test_what_the_script_does_decides_and_not_its_names_or_text(name, source, severity, tmp_path):
+    run = watch_source(source, 0, tmp_path, name)
+    found = [(f.severity, f.owner_fqn, f.facts["root"]) for f in run.findings if f.code == CODE]
+    assert found == [(severity, name, "Model")]
+
+
+@pytest.mark.parametrize("written", [False, True])
+@pytest.mark.parametrize("words", [[0x7F3A_6C2E_91A0, 33], [3, 1]], ids=["pointers", "counters"])
+def test_a_parameter_made_of_leftover_memory_is_named_unless_it_is_written(words, written, tmp_path):
+    def script(_):
+        model = nn.Linear(8, 2)
+        model.weight = nn.Parameter(torch.tensor(words * 4).view(torch.float32).view(2, 8))
+        if written:
+            model.weight.data.normal_()
+        fit(model)
+
+    assert [finding.owner_fqn for finding in alarms(watch(script, tmp_path))] == ["weight"] * (not written)
+
+
+def test_trained_weights_that_have_decayed_to_subnormals_are_not_leftovers(tmp_path):
+    def script(_):
+        model = nn.Linear(8, 2)
+        model.weight = nn.Parameter(torch.randn(2, 8) * torch.tensor([[1.0], [1e-42]]))
+        fit(model)
+
+    assert [finding for finding in watch(script, tmp_path).findings if finding.code == CODE] == []

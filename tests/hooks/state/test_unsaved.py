@@ -12,7 +12,7 @@ from torch import nn
 from torch import save as imported_early
 
 CODE = "trained-but-not-saved"
-faulty, healthy = Scripts(), Scripts()
+faulty, doubtful, healthy = Scripts(), Scripts(), Scripts()
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled", "ignore::DeprecationWarning")
 
 
@@ -52,8 +52,8 @@ def filter_forgets_the_head(folder):
 
 @faulty("head")
 def half_precision_renamed_export_lacks_it(folder):
-    model = trained()
-    state = only(model, "backbone")
+    fit(model := adapted())
+    state = only(model, "lora")
     save_file({f"t{i}": value.half() for i, value in enumerate(state.values())}, folder / "model.safetensors")
 
 
@@ -73,7 +73,7 @@ def second_module_in_the_same_optimizer(folder):
     torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, folder / "last.pt")
 
 
-@faulty("prompt")
+@doubtful("prompt")
 def bare_parameter(folder):
     model, prompt = net(), nn.Parameter(torch.randn(8))
     fit(lambda x: model(x + prompt), torch.optim.SGD([*model.parameters(), prompt], lr=0.1))
@@ -85,7 +85,7 @@ def two_optimizers_on_one_loss(folder):
     model = net()
     other = adam(model.head)
     fit(model, adam(model.backbone), after=lambda: (other.step(), other.zero_grad()))
-    torch.save(only(model, "backbone"), folder / "model.pt")
+    torch.save([only(model, "backbone"), other.state_dict()], folder / "model.pt")
 
 
 @faulty("lora")
@@ -122,8 +122,17 @@ def trained_in_an_earlier_phase(folder):
 
 @faulty("head")
 def distributed_checkpoint(folder):
-    model = trained()
-    dcp.save({"model": only(model, "backbone")}, checkpoint_id=folder / "step-3")
+    optimizer = fit(model := net())
+    state = {"model": only(model, "backbone"), "optimizer": optimizer.state_dict()}
+    dcp.save(state, checkpoint_id=folder / "step-3")
+
+
+@faulty("head")
+def beside_a_buffer_that_is_a_matrix(folder):
+    model = adapted()
+    model.register_buffer("class_weights", torch.rand(16, 16))
+    fit(model)
+    torch.save(only(model, "lora") | only(model, "class_weights"), folder / "adapter.pt")
 
 
 @healthy
@@ -180,22 +189,10 @@ def only_the_generator(folder):
     torch.save({"model": maker.state_dict(), "optimizer": optimizers[0].state_dict()}, folder / "last.pt")
 
 
-@healthy
+@doubtful("projector")
 def encoder_without_its_projection(folder):
     fit(model := net(projector=nn.Linear(16, 4)))
     torch.save(model.backbone.state_dict(), folder / "weights.pt")
-
-
-@healthy
-def file_named_for_its_part(folder):
-    model = trained()
-    torch.save(model.backbone.state_dict(), folder / "backbone.pt")
-
-
-@healthy
-def file_named_for_the_role_of_its_part(folder):
-    fit(model := nn.Sequential(net(), nn.Linear(4, 4)))
-    torch.save(model[0].state_dict(), folder / "encoder.pt")
 
 
 @healthy
@@ -205,6 +202,14 @@ def adapter_merged_by_hand(folder):
     state = {k.replace(".base", ""): v for k, v in model.state_dict().items() if "lora" not in k}
     state["backbone.2.weight"] = (layer.base.weight + layer.lora_b @ layer.lora_a).detach()
     torch.save(state, folder / "merged.pt")
+
+
+@healthy
+def adapter_merged_under_keys_of_its_own(folder):
+    fit(model := adapted())
+    layer = model.backbone[2]
+    merged = (layer.base.weight + layer.lora_b @ layer.lora_a).detach()
+    torch.save({"w2": merged, **only(model, "head"), **only(model, "backbone.0")}, folder / "merged.pt")
 
 
 @healthy
@@ -247,10 +252,10 @@ def scalar_saved_as_a_number(folder):
 
 @healthy
 def only_the_trained_row_of_a_table(folder):
-    model = net(embedding=nn.Linear(16, 40, bias=False))
-    fit(model)
-    torch.save(only(model, "backbone"), folder / "model.pt")
-    save_file({"<new>": model.embedding.weight.data[:1].clone()}, folder / "row.safetensors")
+    model = net(table=nn.Embedding(40, 16))
+    fit(lambda x: model.backbone(x) + model.table(torch.tensor(0)), adam(model))
+    torch.save([only(model, "backbone"), adam(model).state_dict()], folder / "model.pt")
+    save_file({"<new>": model.table.weight.data[0].clone()}, folder / "row.safetensors")
 
 
 @healthy
@@ -267,6 +272,25 @@ def test_the_unsaved_part_is_named(script, tmp_path):
 def test_a_correct_save_passes(script, tmp_path):
     run = watch(script, tmp_path)
     assert (alarms(run), status(run, CODE)) == ([], "passed")
+
+
+@pytest.mark.parametrize("script", doubtful)
+def test_a_whole_part_that_an_export_leaves_out_is_a_note(script, tmp_path):
+    (note,) = [finding for finding in watch(script, tmp_path).findings if finding.code == CODE]
+    assert (note.severity, note.owner_fqn) == ("info", doubtful[script])
+
+
+@pytest.mark.parametrize(
+    ("part", "file"), [("head", "final.pt"), ("disc_head", "backbone.pt"), ("embed", "encoder_rank0.pt")]
+)
+@pytest.mark.parametrize(("resumable", "severity"), [(True, "warning"), (False, "info")])
+def test_no_name_of_a_part_or_file_changes_the_finding(part, file, resumable, severity, tmp_path):
+    def script(folder):
+        optimizer = fit(model := net(**{part: nn.Linear(16, 4)}))
+        torch.save([model.backbone.state_dict(), resumable and optimizer.state_dict()], folder / file)
+
+    found = [(f.severity, f.owner_fqn) for f in watch(script, tmp_path).findings if f.code == CODE]
+    assert found == [(severity, part)]
 
 
 def test_saving_data_is_no_checkpoint(tmp_path):
