@@ -1,4 +1,3 @@
-import gc
 import os
 
 import pytest
@@ -20,12 +19,6 @@ for name in [name for name in os.environ if name.startswith("HYPERHOOKS")]:
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _heap_searches_skip_what_earlier_tests_left():
-    gc.collect()
-    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

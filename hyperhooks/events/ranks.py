@@ -53,6 +53,8 @@ class Spread:
     """FSDP1 holds it."""
     tensor_parallel: bool = False
     pipeline: bool = False
+    has_own_parts: bool = False
+    """Its data-parallel ranks share some parameters and keep others to themselves, as with experts."""
     averages_weights: bool = False
     """The job has set up local SGD, in which replicas are meant to part between averagings."""
 

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 Scope = Callable[[], Mapping[str, Any]]
 """Gives the variables of the running code by name, the user's own first."""
+Search = Callable[[tuple[type, ...]], list[Any]]
+"""Gives the objects of these classes that the running code's variables lead to."""
 
 
 class DataWatch(Protocol):

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import gc
 import sys
 import weakref
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch.distributed as dist
-from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
 from hyperhooks._torch.distributed import PIPELINE_STAGES, process_groups, sharded_groups
@@ -17,28 +14,8 @@ from hyperhooks._torch.modules import is_built, named_tensors, parameters_in
 from hyperhooks.events import Param, Root
 from hyperhooks.events.model import is_under, unwrap
 from hyperhooks.events.ranks import Bond, Ranks, Replicas, Spread
+from hyperhooks.runtime.probes.wrappers import DEEPSPEED, FSDP1, Wrappers, loaded
 from hyperhooks.tensors.unwrap import is_distributed
-
-_FSDP1 = ("torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel")
-_DEEPSPEED = ("deepspeed.runtime.engine", "DeepSpeedEngine")
-_LOCAL_SGD = (
-    ("torch.distributed.algorithms.model_averaging.averagers", "ModelAverager"),
-    ("torch.distributed.algorithms.model_averaging.hierarchical_model_averager", "HierarchicalModelAverager"),
-    ("torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook", "PostLocalSGDState"),
-    ("accelerate.local_sgd", "LocalSGD"),
-)
-
-
-def _loaded(*places: tuple[str, str]) -> tuple[type, ...]:
-    found = (getattr(sys.modules.get(module), name, None) for module, name in places)
-    return tuple(kind for kind in found if isinstance(kind, type))
-
-
-def _with_subclasses(kind: type) -> Iterator[type]:
-    yield kind
-    subclasses: list[type] = type.__subclasses__(kind)
-    for subclass in subclasses:
-        yield from _with_subclasses(subclass)
 
 
 def _ranks_of(group: Any) -> Ranks:
@@ -58,14 +35,13 @@ def _along(mesh: Any, *dimensions: int) -> Ranks:
 
 
 def _is_rank_local(param: Param) -> bool:
-    """Whether a framework or its name marks a plain tensor as one rank's own."""
+    """Whether a framework marks a plain tensor as one rank's own."""
     marks = vars(param.tensor)
     return (
         "ds_id" in marks
         or bool(marks.get("tensor_model_parallel"))
         or marks.get("allreduce") is False
         or bool(marks.get("expert"))
-        or "expert" in param.name.lower()
         or vars(param.owner()).get("_hf_tp_plan") is not None
     )
 
@@ -73,13 +49,9 @@ def _is_rank_local(param: Param) -> bool:
 class Survey:
     """One look at the process. It holds the user's objects, so drop it soon."""
 
-    def __init__(self, known: Iterable[Module | None]) -> None:
-        kinds = (DistributedDataParallel, *_loaded(*PIPELINE_STAGES, _FSDP1, _DEEPSPEED, *_LOCAL_SGD))
-        # A wrapper that the loop bypasses is never called, and its model does not know of it.
-        holders = gc.get_referrers(*(subclass for kind in kinds for subclass in _with_subclasses(kind)))
-        # After `gc.freeze()`, the modules that were called are all that can be found.
-        found = {id(item): item for item in (*known, *holders) if issubclass(type(item), kinds)}
-        self._objects = list(found.values())
+    def __init__(self, wrappers: Wrappers) -> None:
+        self._objects = list(wrappers.alive.values())
+        self._uses_local_sgd = wrappers.uses_local_sgd
         self._meshes: dict[tuple[int, tuple[int, ...]], Ranks] = {}
 
     def _all(self, *kinds: type) -> list[Any]:
@@ -98,7 +70,7 @@ class Survey:
         return [wrapper for wrapper in wrappers if not tensors.isdisjoint(map(id, parameters_in(wrapper)))]
 
     def hidden_gradients(self, root: Root) -> str | None:
-        for engine in self._around(root, *_loaded(_DEEPSPEED)):
+        for engine in self._around(root, *loaded(DEEPSPEED)):
             if engine.zero_optimization() or engine.bfloat16_enabled() or engine.fp16_enabled():
                 return "DeepSpeed keeps the gradients in buffers of its own, which only a collective can read"
         if "megatron.core" in sys.modules and any(hasattr(p.tensor, "main_grad") for p in root.parameters):
@@ -108,8 +80,8 @@ class Survey:
         return None
 
     def spread(self, root: Root) -> Spread:
-        spread = Spread(averages_weights=bool(self._all(*_loaded(*_LOCAL_SGD))))
-        stages = self._all(*_loaded(*PIPELINE_STAGES))
+        spread = Spread(averages_weights=self._uses_local_sgd)
+        stages = self._all(*loaded(*PIPELINE_STAGES))
         spread.pipeline = any(id(unwrap(stage.submod)) in root.nodes for stage in stages)
         groups: dict[tuple[Bond, Ranks], list[Param]] = {}
         settled = self._read_ddp(root, spread, groups) | self._read_engines(root, spread)
@@ -121,6 +93,7 @@ class Survey:
             for (bond, ranks), members in groups.items()
             if len(ranks) > 1
         ]
+        spread.has_own_parts = self._has_own_parts(root, spread)
         declared = {
             group for wrapper in self._around(root, DistributedDataParallel) for group in _groups_of(wrapper)
         }
@@ -128,6 +101,17 @@ class Survey:
         others = set(process_groups()) - declared - {dist.group.WORLD}
         spread.other_groups = [_ranks_of(group) for group in others]
         return spread
+
+    def _has_own_parts(self, root: Root, spread: Spread) -> bool:
+        shared = {param for group in spread.replicas if group.bond is Bond.DATA for param in group.parameters}
+        for param in root.parameters:
+            tensor: Any = param.tensor
+            mesh = tensor.device_mesh if is_distributed(tensor) else None
+            if mesh is not None and set(self._along(mesh, *range(mesh.ndim))).issuperset(
+                spread.data_parallel or ()
+            ):
+                shared.add(param)
+        return 0 < len(shared) < len(root.parameters)
 
     def _read_ddp(
         self, root: Root, spread: Spread, groups: dict[tuple[Bond, Ranks], list[Param]]
@@ -150,10 +134,10 @@ class Survey:
 
     def _read_engines(self, root: Root, spread: Spread) -> set[Param]:
         """Returns the parameters that are plain tensors and yet only shards."""
-        for engine in self._around(root, *_loaded(_DEEPSPEED)):
+        for engine in self._around(root, *loaded(DEEPSPEED)):
             spread.data_parallel = _ranks_of(engine.data_parallel_group) or None
         flat: set[int] = set()
-        for wrapper in self._around(root, *_loaded(_FSDP1)):
+        for wrapper in self._around(root, *loaded(FSDP1)):
             spread.data_parallel = spread.data_parallel or _ranks_of(wrapper.process_group) or None
             spread.flat_shards = True
             flat.update(map(id, parameters_in(wrapper)))

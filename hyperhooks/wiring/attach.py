@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -20,6 +19,7 @@ from hyperhooks.findings import NO_TRAINING, Check, Finding, Lapse, TrainingFaul
 from hyperhooks.runtime.updates import inner_optimizer
 from hyperhooks.wiring import session as sessions
 from hyperhooks.wiring.exit_status import fail_at_exit
+from hyperhooks.wiring.older_optimizers import OlderOptimizers
 from hyperhooks.wiring.session import Session
 from hyperhooks.wiring.settings import Choice, load_settings
 
@@ -162,10 +162,8 @@ def _watch(session: Session, models: list[Module], optimizers: list[Optimizer]) 
     runtime.given_optimizers.update(map(id, optimizers))
     were_given = bool(optimizers)
     if not (were_given or session.from_variable):
-        # They were made before we came. type(), since isinstance() wakes lazy proxies.
-        existing = [item for item in gc.get_objects() if issubclass(type(item), Optimizer)]
-        made = [inner_optimizer(item) for item in existing if "param_groups" in vars(item)]
-        optimizers = [item for item in made if runtime.updates.concerns_us(item)]
+        session.older_optimizers = session.older_optimizers or OlderOptimizers(runtime)
+        optimizers = session.older_optimizers.find()
     for optimizer in optimizers:
         facts = runtime.updates.register(optimizer)
         facts.left_over = not were_given and optimizer in sessions.used_before

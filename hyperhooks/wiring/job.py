@@ -21,6 +21,7 @@ from hyperhooks.runtime.dispatch import describe_failure
 from hyperhooks.runtime.parallelism import Survey
 from hyperhooks.runtime.peers import StorePeers
 from hyperhooks.runtime.probes import sharding
+from hyperhooks.runtime.probes.wrappers import Wrappers
 from hyperhooks.runtime.shard_layouts import ShardLayouts
 from hyperhooks.store import paths
 from hyperhooks.store.documents import parse_lapses
@@ -33,12 +34,14 @@ _MOST_NOTED_RANKS = 64
 
 
 class Job:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, wrappers: Wrappers) -> None:
         self._runtime, self._collector = setup.runtime, setup.collector
+        self._wrappers = wrappers
+        wrappers.find_older()
         self._peers: StorePeers | None = None
         self._births: BirthHook | None = None
         self._spreads: dict[Root, Spread] = {}
-        self._wrappers: dict[Root, int] = {}
+        self._wrapper_counts: dict[Root, int] = {}
         self._installed: set[Callable[..., None]] = set()
         self._has_checks = self._has_epoch_check = False
         self._collector.should_print = self._is_first_to_print
@@ -72,17 +75,18 @@ class Job:
 
     def forget_spreads(self) -> None:
         """A model or optimizer has joined, or parameters have been unfrozen."""
-        self._spreads, self._wrappers = {}, {}
+        self._spreads, self._wrapper_counts = {}, {}
         for root in self._runtime.run.roots if place.has_process_group() else ():
             self._spread(root)
 
     def _spread(self, root: Root) -> Spread:
         # A model may be wrapped only after its first call.
-        if self._wrappers.setdefault(root, len(root.wrappers)) != len(root.wrappers):
-            self._wrappers[root] = len(root.wrappers)
+        if self._wrapper_counts.setdefault(root, len(root.wrappers)) != len(root.wrappers):
+            self._wrapper_counts[root] = len(root.wrappers)
             self._spreads.pop(root, None)
         if root not in self._spreads and place.has_process_group():
-            survey = Survey(node.module() for node in self._runtime.models.nodes.values())
+            self._wrappers.add(node.module() for node in self._runtime.models.nodes.values())
+            survey = Survey(self._wrappers)
             for other in [
                 other
                 for other in dict.fromkeys((*self._runtime.run.roots, root))

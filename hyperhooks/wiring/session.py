@@ -22,6 +22,7 @@ from hyperhooks.runtime.dispatch import describe_failure
 from hyperhooks.wiring import place
 from hyperhooks.wiring.exit_status import exit_with_failure
 from hyperhooks.wiring.features import Setup, hooks_for
+from hyperhooks.wiring.older_optimizers import OlderOptimizers
 from hyperhooks.wiring.settings import load_settings
 from hyperhooks.wiring.trainers import find_trainer
 
@@ -43,6 +44,7 @@ class Session:
         self.runtime = Runtime(self.collector, settings.first_step)
         self.has_defaults = False
         self.closed = False
+        self.older_optimizers: OlderOptimizers | None = None
         self.runtime.steps.before_first_step.append(self._learn_surroundings)
 
     def start(self, defaults: bool) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import io
 import os
 import runpy
@@ -55,7 +54,6 @@ def _serve(rank, size, port, pipe, environment):
     torch.set_num_threads(1)
     address = f"tcp://127.0.0.1:{port}"
     dist.init_process_group("gloo", address, timedelta(seconds=_TIMEOUT), size, rank)
-    gc.freeze()  # or each search of the heap would go through all that the server has imported
     load = functools.cache(runpy.run_path)
     while (order := pipe.recv()) is not None:
         file, name, options, config, runs, unwatched = order

@@ -1,14 +1,18 @@
 """Weights and buffers that differ between ranks, and the correct runs that look like that."""
 
 import contextlib
+from collections import OrderedDict
 
 import pytest
 import torch
 import torch.distributed as dist
 from distributed.models import Net, global_batch, mesh_of, mse, shard_fully, split_tensors, spread, train
 from torch import nn
+from torch.distributed.nn.functional import all_to_all_single
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+import hyperhooks
 
 
 def loop(rank, model, forward=None, steps=12, optimizer=None, reduce=None, after=None, around=None):
@@ -214,12 +218,60 @@ def own_heads_that_ddp_ignores(rank):
     loop(rank, DDP(net))
 
 
-def experts_on_their_own_ranks(rank):
-    model = Net()
-    model.blocks[1] = nn.Sequential()
-    model.blocks[1].experts = nn.Linear(8, 8)
-    shared = [tensor for name, tensor in model.named_parameters() if "experts" not in name]
-    loop(rank, model, reduce=lambda: average(tensor.grad for tensor in shared))
+class Routed(nn.Linear):
+    """Each rank's copy serves a half of every rank's examples."""
+
+    def forward(self, hidden):
+        def exchange(tensor):
+            return all_to_all_single(torch.empty_like(tensor), tensor.contiguous())
+
+        return exchange(super().forward(exchange(hidden)))
+
+
+class SummedOverRanks(nn.Linear):
+    """Each tensor-parallel rank's copy adds its share to one result."""
+
+    def forward(self, hidden):
+        share = super().forward(hidden.detach())
+        total = share.detach().clone()
+        dist.all_reduce(total)
+        return hidden + total + (share - share.detach())
+
+
+def own_layer_on_each_rank(rank, name, among):
+    model, own = Net(), {"ddp": nn.Linear, "tensor-parallel": SummedOverRanks}.get(among, Routed)(8, 8)
+    shared = list(model.parameters())
+    if among == "nothing":
+        model.requires_grad_(False)
+    if among == "ddp":
+        model.embed, model.head = DDP(model.embed), DDP(model.head)
+        model.blocks = nn.ModuleList(map(DDP, model.blocks))
+    if among == "tensor-parallel":
+        split_tensors(model, mesh_of(tp=2))
+        own.weight.data += 0.01 * rank
+    model.blocks.insert(1, nn.Sequential(OrderedDict({name: own})))
+    if among == "tensor-parallel":
+        return train(model)
+    return loop(rank, model, reduce=lambda: among == "hand" and average(tensor.grad for tensor in shared))
+
+
+@pytest.mark.parametrize("name", ["experts", "ffn"])
+@pytest.mark.parametrize("among", ["nothing", "hand", "ddp", "tensor-parallel"])
+def test_what_may_be_a_ranks_own_experts_is_a_note_under_any_name(two_ranks, among, name):
+    outcome = two_ranks(own_layer_on_each_rank, name=name, among=among)
+    (note,) = [finding for finding in outcome.run.findings if finding.code == "replicas-drift"]
+    assert (outcome.alarms, note.owner_fqn.split(".")[2], note.facts["root"]) == ([], name, "Net")
+
+
+def named_head_outside_the_wrapper(rank, name):
+    net = Net()
+    head, net.head = net.head, None
+    loop(rank, nn.Sequential(OrderedDict({"body": DDP(net), name: head})))
+
+
+def test_a_name_does_not_excuse_a_part_outside_the_wrapper(two_ranks):
+    found = two_ranks(named_head_outside_the_wrapper, name="expert_head").alarm
+    assert (found.code, found.owner_fqn) == ("replicas-drift", "expert_head.weight")
 
 
 def independent_runs(rank, differ_in):
@@ -265,7 +317,6 @@ def uneven_inputs(rank):
         (local_sgd_of_torch, {}, "passed"),
         (reduced_by_hand, {}, "passed"),
         (own_heads_that_ddp_ignores, {}, "passed"),
-        (experts_on_their_own_ranks, {}, "passed"),
         (independent_runs, {"differ_in": "seed"}, "skipped"),
         (independent_runs, {"differ_in": "rate"}, "skipped"),
         (independent_runs, {"differ_in": "fold"}, "skipped"),
@@ -306,6 +357,36 @@ def test_a_constant_buffer_that_differs_is_named_and_running_statistics_are_not(
     assert (found.code, found.facts["buffers"]) == ("buffers-differ", ["projection"])
     twin = two_ranks(with_projection, wrapper=wrapper, shared=True)
     assert (twin.alarms, twin.check("buffers-differ").status) == ([], "passed")
+
+
+def with_table(rank, name, kind):
+    model = Net()
+    tables = {"ids": torch.arange(4) + 4 * rank, "order": torch.arange(4).roll(rank)}
+    model.register_buffer(name, tables.get(kind, torch.full((4,), 1.0 + rank)))
+    if kind == "beside own weights":
+        DDP._set_params_and_buffers_to_ignore_for_model(model, ["head.weight", "head.bias"])
+    loop(rank, DDP(model, broadcast_buffers=False, init_sync=False), steps=6)
+
+
+@pytest.mark.parametrize("name", ["expert_table", "table"])
+@pytest.mark.parametrize(
+    ("kind", "severity"),
+    [("floats", "warning"), ("order", "warning"), ("ids", "info"), ("beside own weights", "info")],
+)
+def test_a_buffer_is_graded_by_what_it_holds_and_not_by_its_name(two_ranks, kind, severity, name):
+    findings = two_ranks(with_table, name=name, kind=kind).run.findings
+    assert [(f.severity, f.owner_fqn) for f in findings if f.code == "buffers-differ"] == [(severity, name)]
+
+
+def bypassed_before_attach(rank, folder):
+    parts = {"wrapper": DDP(Net())}
+    with hyperhooks.attach(parts["wrapper"].module, dir=folder) as run:
+        loop(rank, parts["wrapper"].module)
+    return [finding.facts.get("cause") for finding in run.findings]
+
+
+def test_a_wrapper_that_was_made_before_attach_is_found(two_ranks, tmp_path):
+    assert two_ranks(bypassed_before_attach, config=None, folder=tmp_path).results == [["bypassed"]] * 2
 
 
 def test_an_unwatched_rank_costs_a_skipped_check(two_ranks):

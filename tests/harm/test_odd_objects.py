@@ -46,6 +46,9 @@ def main():
     average = copy.deepcopy(model.body).requires_grad_(False)
     optimizer = torch.optim.Adam(model.parameters())
     schedule = torch.optim.lr_scheduler.StepLR(optimizer, 5)
+    if sys.argv[2:]:
+        import hyperhooks
+        hyperhooks.attach(model)
     for step in range(40):
         optimizer.zero_grad()
         model(torch.randn(3, 4), *(things if sys.argv[1] == "passed" else ())).square().mean().backward()
@@ -68,4 +71,12 @@ def test_none_of_their_methods_is_called(manner, preset, tmp_path):
     outcome = run_script(script, manner, folder=tmp_path, hyperhooks=preset)
     assert "Training goes on" not in outcome.stderr, outcome.stderr
     assert outcome.final == run_script(script, manner, folder=tmp_path, hyperhooks="").final
+    assert outcome.run.steps == 40
+
+
+def test_nor_by_the_search_for_what_was_made_before_attach(tmp_path):
+    script = write_script(tmp_path, SCRIPT)
+    outcome = run_script(script, "in scope", "attach", folder=tmp_path, hyperhooks="")
+    assert "Training goes on" not in outcome.stderr, outcome.stderr
+    assert outcome.final == run_script(script, "in scope", folder=tmp_path, hyperhooks="").final
     assert outcome.run.steps == 40

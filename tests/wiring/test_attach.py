@@ -1,3 +1,5 @@
+import functools
+import itertools
 import re
 
 import pytest
@@ -44,6 +46,59 @@ def test_nested_attachments_share_a_run_and_take_their_own_hooks_off():
         train(model, optimizer, 2)
     assert (inner.path, hyperhooks.load(outer.path).steps) == (outer.path, 4)
     assert [name for name, _, _ in log.entries] == ["after_update", "after_update", "run_end"]
+
+
+class Holder:
+    def __init__(self, optimizer):
+        self.optimizer = optimizer
+
+    def get(self):
+        return self.optimizer
+
+
+def behind_a_generator(optimizer):
+    return (optimizer for _ in itertools.count()).__next__
+
+
+PLACES = {
+    "closure": lambda optimizer: lambda: optimizer,
+    "method": lambda optimizer: Holder(optimizer).get,
+    "table": lambda optimizer: functools.partial(lambda table: table[0][0], {0: [optimizer]}),
+    "hidden": behind_a_generator,
+}
+
+
+def train_with_a_rare_optimizer(often, rarely, clears=False, parts=(0, 2)):
+    model = mlp()
+    first, second = often(sgd(model[parts[0]])), rarely(sgd(model[parts[1]]))
+    with hyperhooks.attach(model) as run:
+        for step in range(20):
+            second().zero_grad() if clears else None
+            model.zero_grad()
+            model(torch.randn(8, 4)).square().mean().backward()
+            first().step()
+            if step == 18:
+                second().step()
+    return [finding.code for finding in run.findings if finding.is_alarm], check(
+        run, "param-not-in-optimizer"
+    )
+
+
+@pytest.mark.parametrize("place", ["closure", "method", "table"])
+def test_an_optimizer_that_was_not_given_is_found_before_its_late_step(place):
+    alarms, coverage = train_with_a_rare_optimizer(PLACES[place], PLACES[place])
+    assert (alarms, coverage.status) == ([], "passed")
+
+
+@pytest.mark.parametrize(("often", "clears"), [("hidden", False), ("closure", True)])
+def test_where_optimizers_are_out_of_sight_their_coverage_is_skipped(often, clears):
+    alarms, coverage = train_with_a_rare_optimizer(PLACES[often], PLACES["hidden"], clears)
+    assert (alarms, coverage.status) == ([], "skipped") and "Pass them all" in coverage.reason
+
+
+def test_a_part_in_no_optimizer_is_named_though_none_was_given():
+    alarms, _ = train_with_a_rare_optimizer(PLACES["method"], PLACES["method"], parts=(0, 0))
+    assert alarms == ["param-not-in-optimizer"]
 
 
 def test_zero_turns_explicit_code_off_too(monkeypatch, tmp_path):

@@ -232,7 +232,7 @@ def _at_block(mark: Mark, symptom: Finding) -> Finding | None:
         step=symptom.step,
         phase=mark.phase,
         owner_fqn=owner or mark.root.name,
-        facts={"operator": None, "direction": mark.phase},
+        facts={"operator": None, "direction": mark.phase, **({"root": mark.root.name} if owner else {})},
         remediation=f"run with HYPERHOOKS=nan{uncompiled} to name the operator and its line.",
     )
 

@@ -16,6 +16,7 @@ from hyperhooks.hooks.ranks.codes import DRIFT
 from hyperhooks.hooks.ranks.data import Pair
 from hyperhooks.hooks.ranks.packing import unpack
 from hyperhooks.tensors.samples import differ
+from hyperhooks.tensors.unwrap import is_distributed
 
 Report = dict[str, Any]
 
@@ -77,6 +78,12 @@ class DriftJudge:
         self.compared = False
         self.settled = False
         self._parameters = parameters
+        # Read now, since the model may be gone by the last comparison.
+        tensors = [param.tensor for param in parameters]
+        trained = [param for param in parameters[0].root.parameters if param.trainable] if parameters else []
+        self._on_mesh = np.array([tensor is not None and is_distributed(tensor) for tensor in tensors], bool)
+        self._is_matrix = np.array([tensor is not None and tensor.dim() > 1 for tensor in tensors], bool)
+        self._at_an_end = np.array([param in trained[:1] + trained[-1:] for param in parameters], bool)
         self._start: np.ndarray | None = None
         self._started_apart = np.zeros(len(parameters), bool)
         self._apart = np.zeros(len(parameters), bool)
@@ -202,15 +209,30 @@ class DriftJudge:
         if self.bond is Bond.DATA:
             return Severity.WARNING if cause == "no_sync" and not mine["last"] else Severity.ERROR
         if self.bond is Bond.TENSOR:
+            if self._some_in_step and self._are_plain_matrices():
+                return Severity.INFO  # experts, or layers that were cut by hand
             return Severity.WARNING if cause == "start" else Severity.ERROR
         # With no wrapper, the ranks may be training models of their own, or parts of one.
         if self._cause.get("gradients_agree") and data_differs and mine["has_gradients"]:
             return Severity.ERROR
         if cause != "unsynchronised" or not (data_differs and mine["has_loss"] and theirs["has_loss"]):
             return Severity.INFO
+        if self._some_in_step or self._may_be_experts(mine):
+            return Severity.INFO
         splits_data = mine["data"]["shares"] == self.pair.group_size
-        meant = splits_data or self._some_in_step or mine["communicates"] or mine["wrapped"]
+        meant = splits_data or mine["communicates"] or mine["wrapped"]
         return Severity.WARNING if meant else Severity.INFO
+
+    def _are_plain_matrices(self) -> bool:
+        """Whether no mesh declares the parted ones replicas, and they are more than the weights of norms."""
+        return not self._on_mesh[self._apart].any() and bool(self._is_matrix[self._apart].any())
+
+    def _may_be_experts(self, mine: Report) -> bool:
+        """Experts get their tokens by a collective in the forward pass."""
+        if not mine["wrapped"]:
+            return bool(mine["exchanges_in_forward"])
+        # Wrappers issue collectives too. But experts lie between shared layers, not at the model's ends.
+        return not self._at_an_end[self._apart].any()
 
     def _finding(self, cause: str, severity: Severity) -> Finding:
         assert self._parted is not None
@@ -235,6 +257,11 @@ class DriftJudge:
             step=step,
             phase="update",
             owner_fqn=first.name,
-            facts={**self.pair.facts, **facts, **({"source": source} if source else {})},
+            facts={
+                **self.pair.facts,
+                **facts,
+                "root": first.root.name,
+                **({"source": source} if source else {}),
+            },
             remediation=advice,
         )

@@ -48,6 +48,7 @@ class Link:
         self.pair = Pair((peers.rank, self.sender), len(ranks), shared)
         trainable = [index for index, param in enumerate(self._parameters) if param.trainable]
         self._witnesses = _spread_out(trainable, _WITNESSES)
+        self._has_own_parts = spread.has_own_parts
         self._declared = spread.data_parallel is not None
         self._drift = DriftJudge(self.bond, self.pair, self._parameters)
         self._data = DataJudge(self.pair)
@@ -115,7 +116,7 @@ class Link:
         else:
             context.skip("no DataLoader was seen to feed the training", OVERLAP.slug)
         if "buffers" in mine and "buffers" in theirs:
-            finding = compare_buffers(mine["buffers"], theirs["buffers"], self.pair, context.run.first_step)
+            finding = compare_buffers(mine, theirs, self.pair, context.run.first_step, self._has_own_parts)
             context.passed(BUFFERS.slug)
             self._report(finding, mine, context)
 

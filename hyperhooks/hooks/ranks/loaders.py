@@ -64,7 +64,7 @@ def _row_hashes(batch: Any) -> list[int]:
     if largest is None or largest.layout is not torch.strided:
         return []
     samples = Samples(largest[:_MOST_ROWS].unbind(), _MOST_COLUMNS).values()
-    return [zlib.crc32(values) for values in samples if len(values)]
+    return [zlib.crc32(values.tobytes()) for values in samples if len(values)]
 
 
 @dataclass(eq=False)

@@ -22,6 +22,7 @@ from hyperhooks.events import (
     Param,
     Root,
     RootCall,
+    RootReturn,
     StepStart,
     UpdateSkipped,
     Wake,
@@ -76,6 +77,9 @@ class ModelWatch:
         self.through_wrapper = True
         self.collectives = 0
         """How many there had been at the first update."""
+        self.collectives_at_call = 0
+        self.exchanges_in_forward: bool | None = None
+        """Whether its first training forward issued a collective. None until that has returned."""
         self.settings: dict[str, float] = {}
         self._steps: list[int] = []
         self._batches: list[StepData] = []
@@ -108,12 +112,14 @@ class ModelWatch:
         report: Report = {
             "updates": self.updates,
             "last": last,
+            "root": self.root.name,
             "steps": self._steps,
             "looked": self._looked,
             "batches": self._batches,
             "sync": {} if last else self._why_unsynchronised(thorough=True),
             "lapse": self._lapse,
             "averages_weights": self.spread.averages_weights,
+            "exchanges_in_forward": self.exchanges_in_forward,
             "wrapped": self.spread.data_parallel is not None,
         }
         if self.updates == 0 and not last:
@@ -176,6 +182,12 @@ class ReplicaHook(Hook):
             watch.through_wrapper = event.module is not watch.root.module and not event.call.name
             if not watch.through_wrapper and watch.called_at is None:
                 watch.called_at = source_line(own_code=True)
+            if watch.exchanges_in_forward is None:
+                watch.collectives_at_call = self._peers.collectives()
+
+    def on_root_return(self, event: RootReturn, context: Context) -> None:
+        if event.mode is Mode.TRAIN and (watch := self._watch(event.call.root)).exchanges_in_forward is None:
+            watch.exchanges_in_forward = self._peers.collectives() > watch.collectives_at_call
 
     def on_backward_end(self, event: BackwardEnd, context: Context) -> None:
         self._inputs.add_backward(event)

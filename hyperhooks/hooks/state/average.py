@@ -78,7 +78,7 @@ def _pair_up(copy: Copy, parameters: list[Param]) -> dict[str, Param]:
         alike = by_form[_form(copy[key])]
         rivals = [param for param in alike if key.endswith(param.name)] or alike[:_MOST_RIVALS]
         own, *others = Samples([copy[key], *(param.tensor for param in rivals)], 64).values()
-        distances = [np.linalg.norm(own - other) if len(own) == len(other) else math.inf for other in others]
+        distances = [math.dist(own, other) if len(own) == len(other) else math.inf for other in others]
         nearest = int(np.argmin(distances))
         if distances[nearest] < np.linalg.norm(own):
             pairs[key] = rivals[nearest]

@@ -11,7 +11,14 @@ from torch.optim import Optimizer
 from hyperhooks.collector.context import Context
 from hyperhooks.events import Batch, BeforeUpdate, Event, Hook, RootCall, RunState, StepStart
 from hyperhooks.events.optimizers import held_by
-from hyperhooks.events.state import OptimizerLoaded, SchedulerMade, StateRead, StateSaved, WeightsLoaded
+from hyperhooks.events.state import (
+    OptimizerLoaded,
+    SchedulerMade,
+    Search,
+    StateRead,
+    StateSaved,
+    WeightsLoaded,
+)
 from hyperhooks.hooks.state import comeback
 from hyperhooks.hooks.state.loads import Loads, OptimizerLoad
 from hyperhooks.hooks.state.position import DataPosition, batch_checksum
@@ -30,12 +37,14 @@ _LONGEST_WAIT = 8
 class ResumeHook(Hook):
     checks = (CHECK,)
 
-    def __init__(self, run: RunState, earlier: Earlier, flush: Callable[[], None], came_late: bool) -> None:
+    def __init__(
+        self, run: RunState, earlier: Earlier, flush: Callable[[], None], search: Search, came_late: bool
+    ) -> None:
         """`came_late` if the script may have loaded its state before hyperhooks was attached."""
         self._run = run
         self._came_late = came_late
         self._saves = Saves(earlier, flush)
-        self._schedulers = Schedulers()
+        self._schedulers = Schedulers(search)
         self._data = DataPosition()
         self._loads = Loads()
         self._loaded: set[Slot] = set()
@@ -173,6 +182,7 @@ class ResumeHook(Hook):
     def _complete(self, own: Resumed, event: BeforeUpdate, loads: Loads) -> None:
         """Only at its first update are an optimizer's rate and all of its models known."""
         own.updated, own.state.rates = True, rates_of(event.optimizer)
+        own.has_unseen_scheduler = event.optimizer in self._schedulers.out_of_sight
         own.roots = {param.root for param in event.parameters}
         names = {id(param.tensor): param.name for param in event.parameters}
         tensors = [tensor for tensor in held_by(event.optimizer) if tensor.requires_grad]
@@ -220,7 +230,11 @@ class ResumeHook(Hook):
             return
         if finding.is_alarm or resumption.origin or resumption.loads.read:
             context.report(finding)
-        if resumption.origin is not None:
+        if any(own.has_unseen_scheduler for own in resumption.optimizers):
+            context.blind(
+                "a scheduler that was made before `attach` was not found, so its place is unchecked"
+            )
+        elif resumption.origin is not None:
             context.passed()
         else:
             context.blind("no record of the save was found, so only what was loaded could be checked")

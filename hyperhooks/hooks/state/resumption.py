@@ -53,6 +53,7 @@ class Resumed:
     never_loaded: Collection[str] = ()
     roots: Collection[Root] = ()
     """The models that it trains."""
+    has_unseen_scheduler: bool = False
     scheduler_moved: bool = False
     caught_up: bool = False
     """Whether its scheduler has since jumped to its place, as with `scheduler.step(epoch)`."""
@@ -154,8 +155,8 @@ class Resumption:
         return Outcome(LOST if has_run and not others else CHANGED, text, names)
 
     def _schedule(self, own: Resumed) -> Outcome:
-        if own.caught_up:
-            return Outcome(BACK)
+        if own.caught_up or own.has_unseen_scheduler:
+            return Outcome(BACK if own.caught_up else UNKNOWN)
         if own.saved is not None:
             return comeback.schedule(own.state, own.saved)
         schedule, position = own.state.schedule, self.loads.schedule

@@ -47,7 +47,7 @@ class Slot(NamedTuple):
 
     def name_in(self, roots: Iterable[Root]) -> str | None:
         root = self.root_in(roots)
-        return root and f"{root.nodes[self.owner_id].name}.{self.key}".lstrip(".")
+        return None if root is None else f"{root.nodes[self.owner_id].name}.{self.key}".lstrip(".")
 
 
 def slots_in(model: Module) -> Iterator[tuple[str, Slot, Tensor]]:

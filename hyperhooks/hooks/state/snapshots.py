@@ -132,7 +132,11 @@ def _plain(value: Any, depth: int = 0) -> Any:
 def _numbers_used_by(function: FunctionType) -> list[float]:
     """They tell one schedule of the user's from another, whatever it is called and however it is written."""
     code = function.__code__
-    values = [*code.co_consts, *(function.__defaults__ or ()), *map(function.__globals__.get, code.co_names)]
+    values: list[Any] = [
+        *code.co_consts,
+        *(function.__defaults__ or ()),
+        *map(function.__globals__.get, code.co_names),
+    ]
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # it is still empty
             values.append(cell.cell_contents)

@@ -7,6 +7,7 @@ from weakref import WeakValueDictionary
 
 from hyperhooks.collector.context import Context
 from hyperhooks.events import Hook, LoaderStart, Wake
+from hyperhooks.runtime.probes.wrappers import Wrappers
 from hyperhooks.wiring import place
 from hyperhooks.wiring.features import Setup
 
@@ -18,13 +19,14 @@ class Lookout(Hook):
     def __init__(self, setup: Setup) -> None:
         self.defaults = False
         self._setup = setup
+        self._wrappers = Wrappers(setup.runtime)
         self._job: Job | None = None
 
     def look(self) -> None:
         if self._job is None and (place.has_process_group() or place.rank_and_world_size()[1] > 1):
             from hyperhooks.wiring.job import Job
 
-            self._job = Job(self._setup)
+            self._job = Job(self._setup, self._wrappers)
         if self._job is not None:
             self._job.join(self.defaults)
 
@@ -42,6 +44,6 @@ _lookouts: WeakValueDictionary[int, Lookout] = WeakValueDictionary()
 
 def hooks(setup: Setup) -> list[Hook]:
     # A later `attach` may add the default hooks to a run that has its lookout already.
-    lookout = _lookouts.setdefault(id(setup.runtime), Lookout(setup))
+    lookout = _lookouts[id(setup.runtime)] = _lookouts.get(id(setup.runtime)) or Lookout(setup)
     lookout.defaults |= setup.defaults
     return [lookout] if setup.first else []

@@ -13,7 +13,7 @@ from hyperhooks.hooks.state.uninitialized import UninitializedHook
 from hyperhooks.hooks.state.unsaved import UnsavedHook
 from hyperhooks.runtime.probes import allocation, checkpoints, loading
 from hyperhooks.runtime.probes.data_attribute import DataAttribute
-from hyperhooks.runtime.variables import variables_in_scope
+from hyperhooks.runtime.variables import instances_in_scope, variables_in_scope
 from hyperhooks.wiring.earlier_saves import earlier_saves
 from hyperhooks.wiring.features import Setup
 
@@ -30,7 +30,13 @@ def _checks(setup: Setup) -> list[Hook]:
         return earlier_saves(collector.outlet.folder, collector.path, collector.run.rank)
 
     # Only the variable starts a run that watches every model before any is attached.
-    resume = ResumeHook(collector.run, earlier, collector.outlet.flush, came_late=not collector.run.discovers)
+    resume = ResumeHook(
+        collector.run,
+        earlier,
+        collector.outlet.flush,
+        instances_in_scope,
+        came_late=not collector.run.discovers,
+    )
     runtime.steps.numbering.recall = resume.next_step
     return [
         NotLoadedHook(),

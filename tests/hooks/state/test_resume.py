@@ -235,6 +235,16 @@ def test_a_resume_before_attach_is_checked(tmp_path):
     assert_named(run, CODE, "schedule")
 
 
+def test_a_scheduler_from_before_attach_that_is_out_of_sight_costs_a_skip(tmp_path):
+    watch(save, tmp_path)
+    model, optimizer, scheduler = resume(tmp_path, "model optimizer")
+    hidden = (own.step() for own in [scheduler] * 3)
+    del scheduler
+    with hyperhooks.attach(model, optimizer, dir=tmp_path / "runs") as run:
+        fit(model, optimizer, 3, hidden.__next__)
+    assert (alarms(run), status(run, CODE)) == ([], "skipped")
+
+
 @pytest.mark.parametrize("prepared", [True, False])
 def test_a_distributed_checkpoint_loads_no_moments_into_an_empty_optimizer(prepared, tmp_path):
     def first(folder):
