@@ -54,9 +54,8 @@ class InputRecorder:
     def add_batch(self, event: Batch) -> None:
         current = self.loaders.add_batch(event)
         if self.recording and current is not None and (tensors := tensors_in(event.batch)):
-            self._batches.append(
-                (current, SampledFingerprints(tensors), max(tensors, key=torch.Tensor.numel).shape)
-            )
+            shape = max(tensors, key=torch.Tensor.numel).shape
+            self._batches.append((current, SampledFingerprints(tensors), shape))
 
     def add_call(self, event: RootCall) -> None:
         self.loaders.add_call(event)

@@ -63,7 +63,7 @@ def _row_hashes(batch: Any) -> list[int]:
     largest = max(fields, key=torch.Tensor.numel, default=None)
     if largest is None or largest.layout is not torch.strided:
         return []
-    samples = Samples(largest[:_MOST_ROWS].unbind(), _MOST_COLUMNS).values()
+    samples = Samples(largest[:_MOST_ROWS].contiguous().unbind(), _MOST_COLUMNS).values()
     return [zlib.crc32(values.tobytes()) for values in samples if len(values)]
 
 

@@ -50,7 +50,7 @@ class Loads:
     schedule: int = 0
     """The position of a scheduler in a file."""
     step: int = 0
-    """What a file gives as its step."""
+    """What a file gives as its step, going by its keys. It may number steps, but must grade no finding."""
     scaler: bool = False
     optimizers: list[OptimizerLoad] = field(default_factory=list)
 

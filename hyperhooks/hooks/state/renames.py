@@ -72,10 +72,8 @@ def _is_synonym(change: Substitution) -> bool:
 
 def _may_be_one_tensor(change: Substitution) -> bool:
     """Whether it renames a tensor that no layer of torch has named, such as a table of positions."""
-    names = (*change.old, *change.new)
-    return len(change.old) == len(change.new) == 1 and not any(
-        name.startswith(_TORCH_NAMES) for name in names
-    )
+    is_torchs = any(name.startswith(_TORCH_NAMES) for name in (*change.old, *change.new))
+    return len(change.old) == len(change.new) == 1 and not is_torchs
 
 
 def _fits(first: tuple[int, ...] | None, second: tuple[int, ...] | None) -> bool:
@@ -99,9 +97,8 @@ def _likely_substitutions(missing: Shapes, unused: Shapes) -> list[Substitution]
     for key in list(missing)[:: math.ceil(len(missing) / _SAMPLED_KEYS)]:
         candidates = [*by_shape[missing[key]], *by_shape[None]][:_MOST_CANDIDATES]
         votes.update(filter(None, (_substitution_between(old, _path(key)) for old in candidates)))
-    return sorted(votes, key=lambda change: (-votes[change], len(change.new), len(change.old)))[
-        :_MOST_SUBSTITUTIONS
-    ]
+    ranked = sorted(votes, key=lambda change: (-votes[change], len(change.new), len(change.old)))
+    return ranked[:_MOST_SUBSTITUTIONS]
 
 
 def find_renamings(missing: Shapes, unused: Shapes, loaded: Collection[str]) -> list[Renaming]:

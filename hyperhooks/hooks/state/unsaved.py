@@ -209,8 +209,13 @@ class UnsavedHook(Hook):
 def _without_buffers(entries: list[Entry], roots: list[Root]) -> list[str]:
     """Their keys. A buffer, such as a causal mask, is no parameter either, but nothing was merged into it."""
     modules = (module for root in roots for _, module in root.named_modules()) if entries else ()
-    buffers = {key for module in modules for key in buffer_table(module)}
-    return [entry.key for entry in entries if entry.key.rpartition(".")[2] not in buffers]
+    buffers = {
+        (key, tuple(tensor.shape))
+        for module in modules
+        for key, tensor in buffer_table(module).items()
+        if tensor is not None and not hasattr(tensor, "materialize")
+    }
+    return [entry.key for entry in entries if (entry.key.rpartition(".")[2], entry.shape) not in buffers]
 
 
 def _describe(weights: list[Weight], checkpoint: Checkpoint, excuse: str | None) -> Finding:
