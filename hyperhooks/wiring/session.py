@@ -22,6 +22,7 @@ from hyperhooks.runtime.core import Runtime
 from hyperhooks.wiring import place
 from hyperhooks.wiring.exit_status import exit_with_failure
 from hyperhooks.wiring.features import Setup, hooks_for
+from hyperhooks.wiring.older_optimizers import OlderOptimizers
 from hyperhooks.wiring.settings import load_settings
 from hyperhooks.wiring.trainers import find_trainer
 
@@ -43,6 +44,7 @@ class Session:
         self.runtime = Runtime(self.collector, settings.first_step)
         self.has_defaults = False
         self.closed = False
+        self.older_optimizers: OlderOptimizers | None = None
         self.runtime.steps.before_first_step.append(self._learn_surroundings)
 
     def start(self, defaults: bool) -> None:
@@ -76,6 +78,15 @@ class Session:
         presets = [preset for preset in settings.presets if preset not in self.settings.presets]
         hooks = self.add_features(settings.model_copy(update={"presets": presets}), defaults)
         return hooks if self.has_defaults == had_defaults else []
+
+    def leave(self, hooks: list[Hook], may_raise: bool) -> None:
+        """End an `attach` that joined this run. Under `strict`, it raises what `close` would."""
+        self.runtime.shield(self.runtime.unseen.finish)
+        self.runtime.finish(hooks)
+        self.collector.release(may_stop=False)
+        self.runtime.shield(self.collector.flush)
+        if may_raise and self.collector.outlet.opened:
+            self.collector.raise_unless_clean()
 
     def add_hooks(self, hooks: list[Hook]) -> None:
         for hook in hooks:

@@ -18,7 +18,8 @@ from hyperhooks.hooks.ranks.buffers import compare_buffers
 from hyperhooks.hooks.ranks.codes import BUFFERS, DRIFT, OVERLAP, SAME_DATA
 from hyperhooks.hooks.ranks.data import DataJudge, Pair
 from hyperhooks.hooks.ranks.drift import DriftJudge, Report
-from hyperhooks.hooks.ranks.prints import Prints, Samples, pack
+from hyperhooks.hooks.ranks.packing import pack
+from hyperhooks.tensors.samples import SampledFingerprints, Samples
 
 _WITNESSES, _LATER_WITNESSES = 16, 2
 _EARLY_UPDATES = 32
@@ -47,6 +48,7 @@ class Link:
         self.pair = Pair((peers.rank, self.sender), len(ranks), shared)
         trainable = [index for index, param in enumerate(self._parameters) if param.trainable]
         self._witnesses = _spread_out(trainable, _WITNESSES)
+        self._has_own_parts = spread.has_own_parts
         self._declared = spread.data_parallel is not None
         self._drift = DriftJudge(self.bond, self.pair, self._parameters)
         self._data = DataJudge(self.pair)
@@ -64,9 +66,10 @@ class Link:
         if self._parameters:
             gradients = [None if shared["last"] else param.gradient for param in self._parameters]
             report["has_gradients"] = any(gradient is not None for gradient in gradients)
-            report["gradients"] = pack(Prints([g if _is_whole(g) else None for g in gradients]).read())
-            report["weights"] = pack(Prints([param.tensor for param in self._parameters]).read())
-            report["trail"] = pack([samples.read() for samples in trail])
+            whole = [gradient if _is_whole(gradient) else None for gradient in gradients]
+            report["gradients"] = pack(SampledFingerprints(whole).read())
+            report["weights"] = pack(SampledFingerprints([param.tensor for param in self._parameters]).read())
+            report["trail"] = pack([samples.sums() for samples in trail])
             report["witnesses"] = self._witnesses
             if shared["updates"] >= _EARLY_UPDATES:
                 self._witnesses = _spread_out(self._witnesses, _LATER_WITNESSES)
@@ -113,7 +116,7 @@ class Link:
         else:
             context.skip("no DataLoader was seen to feed the training", OVERLAP.slug)
         if "buffers" in mine and "buffers" in theirs:
-            finding = compare_buffers(mine["buffers"], theirs["buffers"], self.pair, context.run.first_step)
+            finding = compare_buffers(mine, theirs, self.pair, context.run.first_step, self._has_own_parts)
             context.passed(BUFFERS.slug)
             self._report(finding, mine, context)
 

@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.nn import Module, ModuleDict
 
 from hyperhooks.collector.context import Context
-from hyperhooks.events import Event, Hook, Mode, RootCall, RunEnd
+from hyperhooks.events import Event, Hook, Mode, Root, RootCall, RunEnd
 from hyperhooks.events.state import StateRead, WeightsLoaded
 from hyperhooks.findings import Code, Finding, Severity
-from hyperhooks.hooks.state.prints import Print, take_prints
 from hyperhooks.hooks.state.renames import Renaming, find_renamings, may_be_meant
-from hyperhooks.hooks.state.slots import Slot, at, common_owner, listed, slots_in
+from hyperhooks.hooks.state.slots import Slot, at, common_owner, listed, root_fact, slots_in
+from hyperhooks.tensors.fingerprints import Fingerprint, fingerprints_of
 from hyperhooks.tensors.measure import local
 
 CHECK = "checkpoint-not-loaded"
@@ -31,11 +31,11 @@ _MOST_SEARCHES = 64
 class _Missed:
     key: str
     stored_as: str
-    before: Print | None
-    stored: Print | None
+    before: Fingerprint | None
+    stored: Fingerprint | None
     meant: bool
 
-    def was_written(self, now: Print | None) -> bool:
+    def was_written(self, now: Fingerprint | None) -> bool:
         """Whether the script has since put the file's values there, or any of its own."""
         if now is None or self.before is None:
             return False
@@ -65,16 +65,18 @@ def _shape(value: object) -> tuple[int, ...] | None:
 
 def _is_choice_by_key(model: Module, renaming: Renaming) -> bool:
     """Whether the renamed part is a key of a ModuleDict, such as another task's head or adapter."""
-    rule, path = renaming.rule, next(iter(renaming.pairs)).split(".")
-    if len(rule.old) != 1 or len(rule.new) != 1 or rule.leading:
+    change, path = renaming.substitution, next(iter(renaming.pairs)).split(".")
+    if len(change.old) != 1 or len(change.new) != 1 or change.leading:
         return False
-    return isinstance(dict(model.named_modules()).get(".".join(path[: path.index(rule.new[0])])), ModuleDict)
+    return isinstance(
+        dict(model.named_modules()).get(".".join(path[: path.index(change.new[0])])), ModuleDict
+    )
 
 
 def _rests_on_shapes(renaming: Renaming) -> bool:
     """Whether the names alone are too little evidence. `from_pretrained` does not tell the shapes."""
     modules = {key.rpartition(".")[0] for key in renaming.pairs}
-    return bool(renaming.rule.old and renaming.rule.new) and len(modules) < 3
+    return bool(renaming.substitution.old and renaming.substitution.new) and len(modules) < 3
 
 
 class NotLoadedHook(Hook):
@@ -132,6 +134,7 @@ class NotLoadedHook(Hook):
         }
         # Batch norm makes up a counter that the state dict lacks, so torch does not list it as missing.
         loaded = [key for key in slots if key not in missing and not key.endswith("num_batches_tracked")]
+        shapes = {key: _shape(tensor) for key, (_, tensor) in slots.items()}
         for unused in (unexpected, {key: shape for key, shape in file.items() if key not in slots}):
             # A key that the file has under the model's own name was left out on purpose.
             wanted = {key: shape for key, shape in missing.items() if unused is unexpected or key not in file}
@@ -140,12 +143,12 @@ class NotLoadedHook(Hook):
                 if event.given is None and _rests_on_shapes(renaming):
                     continue
                 meant = _is_choice_by_key(event.module, renaming)
-                meant = meant or may_be_meant(renaming, missing, unused, list(slots))
+                meant = meant or may_be_meant(renaming, missing, unused, shapes)
                 for key, stored_as in renaming.pairs.items():
                     slot, tensor = slots[key]
                     stored = given.get(stored_as)
-                    prints = take_prints([tensor, stored if isinstance(stored, Tensor) else None])
-                    missed[slot] = _Missed(key, stored_as, prints[0], prints[1], meant)
+                    fingerprints = fingerprints_of([tensor, stored if isinstance(stored, Tensor) else None])
+                    missed[slot] = _Missed(key, stored_as, fingerprints[0], fingerprints[1], meant)
             if missed:
                 load = _Load(type(event.module).__name__, event.source, missed, len(slots))
                 self._loads = [*self._loads[-_MOST_OPEN_LOADS:], load]
@@ -177,22 +180,21 @@ class NotLoadedHook(Hook):
         """Decided at the model's first use, since a second load or a copy by hand may still have come."""
         self._loads.remove(load)
         slots = [slot for slot in load.missed if slot.tensor is not None]
-        prints = take_prints(slot.tensor for slot in slots)
+        fingerprints = fingerprints_of(slot.tensor for slot in slots)
         still = {
             s: load.missed[s]
-            for s, now in zip(slots, prints, strict=True)
+            for s, now in zip(slots, fingerprints, strict=True)
             if not load.missed[s].was_written(now)
         }
         certain = {slot: missed for slot, missed in still.items() if not missed.meant}
         if still:
-            names = [
-                slot.name_in(context.run.roots) or missed.key for slot, missed in (certain or still).items()
-            ]
-            self._settled.append(_describe(load, list((certain or still).values()), names, bool(certain)))
+            self._settled.append(_describe(load, certain or still, bool(certain), context.run.roots))
 
 
-def _describe(load: _Load, missed: list[_Missed], names: list[str], certain: bool) -> Finding:
-    first = missed[0]
+def _describe(load: _Load, slots: dict[Slot, _Missed], certain: bool, roots: list[Root]) -> Finding:
+    missed = list(slots.values())
+    names = [slot.name_in(roots) or own.key for slot, own in slots.items()]
+    first, owner = missed[0], common_owner(names)
     message = (
         f"The load{at(load.source)} skipped {len(missed):,} of the {load.total:,} tensors of {load.model}, "
         f"which the checkpoint has under other names: {listed(names)}.\n"
@@ -202,11 +204,12 @@ def _describe(load: _Load, missed: list[_Missed], names: list[str], certain: boo
         message if certain else f"{message}\nThat is as it should be if this part is meant to be new.",
         severity=Severity.ERROR if certain else Severity.INFO,
         phase="load",
-        owner_fqn=common_owner(names) or load.model,
+        owner_fqn=owner or load.model,
         facts={
             "source": load.source,
             "skipped": len(missed),
             "keys": {m.key: m.stored_as for m in missed[:40]},
+            **(root_fact(slot.root_in(roots) for slot in slots) if owner else {}),
         },
         remediation="rename the keys before loading, and check the `missing_keys` that the load returns.",
     )

@@ -166,6 +166,18 @@ def test_with_no_record_of_the_save_the_check_is_skipped(tmp_path):
     assert (alarms(run), status(run, CODE)) == ([], "skipped")
 
 
+def test_a_schedule_is_known_again_under_another_name(tmp_path):
+    def decay(step):
+        """As the first launch has it."""
+        return 1 - step / 20
+
+    def second(folder):
+        go_on(*resume(folder, "model optimizer", schedule=lambda o: LambdaLR(o, lambda n: 1 - n / 20)))
+
+    run = launches(tmp_path, second, False, lambda f: save(f, schedule=lambda o: LambdaLR(o, decay)))
+    assert_named(run, CODE, "schedule")
+
+
 def test_a_schedule_with_no_memory_needs_no_state(tmp_path):
     def decay(optimizer):
         return ExponentialLR(optimizer, 0.9)
@@ -221,6 +233,16 @@ def test_a_resume_before_attach_is_checked(tmp_path):
     with hyperhooks.attach(model, optimizer, dir=tmp_path / "runs") as run:
         go_on(model, optimizer, scheduler)
     assert_named(run, CODE, "schedule")
+
+
+def test_a_scheduler_from_before_attach_that_is_out_of_sight_costs_a_skip(tmp_path):
+    watch(save, tmp_path)
+    model, optimizer, scheduler = resume(tmp_path, "model optimizer")
+    hidden = (own.step() for own in [scheduler] * 3)
+    del scheduler
+    with hyperhooks.attach(model, optimizer, dir=tmp_path / "runs") as run:
+        fit(model, optimizer, 3, hidden.__next__)
+    assert (alarms(run), status(run, CODE)) == ([], "skipped")
 
 
 @pytest.mark.parametrize("prepared", [True, False])
