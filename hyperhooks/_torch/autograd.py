@@ -88,27 +88,41 @@ def node_inputs(node: Node) -> list[Node]:
     return [earlier for earlier, _ in node.next_functions if earlier is not None]
 
 
+def operand_nodes(node: Node) -> list[Node | None]:
+    """One for each operand, in order: None if it needs no gradient."""
+    return [earlier for earlier, _ in node.next_functions]
+
+
 def is_leaf_node(node: Node) -> bool:
     """Whether it only accumulates the gradient of its `variable`."""
     return type(node).__name__ == "AccumulateGrad"
 
 
-def nodes_behind(
+def nearest_first(
     outputs: Iterable[Node | None], enters: Callable[[Node], bool] | None = None, most: float = math.inf
-) -> list[Node]:
-    """These nodes and those that feed them, with leaves first and the rest in the order of the forward pass.
+) -> Iterator[Node]:
+    """These nodes and those that feed them, breadth first.
 
     It goes on behind a node only if it `enters` it, and behind the nearest `most` of them.
     """
     found = dict.fromkeys(node for node in outputs if node is not None)
     queue = list(found)
     for node in queue:
+        yield node
         if most > 0 and node.next_functions and (enters is None or enters(node)):
             most -= 1
-            fresh = [earlier for earlier in dict.fromkeys(node_inputs(node)) if earlier not in found]
-            found.update(dict.fromkeys(fresh))
-            queue += fresh
-    return sorted(queue, key=lambda node: -1 if is_leaf_node(node) else node_number(node))
+            for earlier in node_inputs(node):
+                if earlier not in found:
+                    found[earlier] = None
+                    queue.append(earlier)
+
+
+def nodes_behind(
+    outputs: Iterable[Node | None], enters: Callable[[Node], bool] | None = None, most: float = math.inf
+) -> list[Node]:
+    """The nodes of `nearest_first`, with leaves first and the rest in the order of the forward pass."""
+    nodes = nearest_first(outputs, enters, most)
+    return sorted(nodes, key=lambda node: -1 if is_leaf_node(node) else node_number(node))
 
 
 @cache

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hyperhooks._torch.autograd import operator_of, saved_tensor
+from hyperhooks._torch.autograd import operand_nodes, operator_of, saved_tensor
 from hyperhooks._torch.tensors import version_of
 from hyperhooks.events import FinalGradients, Param
 from hyperhooks.events.optimizers import gradient_of, held_by, rate_of
@@ -45,12 +45,12 @@ def scale_by_hand(loss: Tensor | None) -> float | None:
     for _ in range(3):
         if node is None or operator_of(node) not in ("mul", "div"):
             return None
-        if operator_of(node) == "mul" and node.next_functions[-1][0] is None:
+        if operator_of(node) == "mul" and operand_nodes(node)[-1] is None:
             factor = saved_tensor(node, "other")
             value = tensor_stats(factor).max if type(factor) is Tensor and factor.numel() == 1 else None
             if value is not None and value >= SMALLEST_SCALE:
                 return value
-        node = node.next_functions[0][0]
+        node = operand_nodes(node)[0]
     return None
 
 

@@ -4,7 +4,15 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from hyperhooks._torch.autograd import Node, is_custom, operator_of, result_shape, saved_setting, saved_tensor
+from hyperhooks._torch.autograd import (
+    Node,
+    is_custom,
+    operand_nodes,
+    operator_of,
+    result_shape,
+    saved_setting,
+    saved_tensor,
+)
 from hyperhooks.capture.facts import read_targets
 from hyperhooks.capture.values import plain
 from hyperhooks.trace import Op
@@ -59,11 +67,8 @@ def op_of_node(node: Node, inputs: list[Op]) -> Op:
         if len(inputs) == 1 and (target := saved_tensor(node, "target")) is not None:
             op.inputs.append(_constant(_shape_before_expansion(target)))
     elif name == "mul" and len(inputs) == 1:
-        other = (
-            saved_tensor(node, "self" if node.next_functions[0][0] is None else "other")
-            if len(node.next_functions) == 2
-            else None
-        )
+        operands = operand_nodes(node)
+        other = saved_tensor(node, "self" if operands[0] is None else "other") if len(operands) == 2 else None
         op.inputs += [] if other is None else [_constant(tuple(other.shape))]
     elif name in ("pow", "abs") and inputs and inputs[0].name == "sub" and len(inputs[0].inputs) == 1:
         _infer_subtrahend(inputs[0], plain(saved_tensor(node, "self")))

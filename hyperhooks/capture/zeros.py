@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyperhooks._torch.autograd import Node, is_leaf_node, nodes_behind, operator_of
+from hyperhooks._torch.autograd import Node, is_leaf_node, nodes_behind, operand_nodes, operator_of
 from hyperhooks.capture.graph import GraphBuilder
 from hyperhooks.tensors.unwrap import local, unobserved
 from hyperhooks.trace import Op, Trace
@@ -34,7 +34,7 @@ def find_zeroing_operator(loss: Tensor, parameters: list[Tensor], graph: GraphBu
     wanted, hooks = set(map(id, parameters)), 0
     leading: set[Node] = set()
     for node in nodes_behind([loss.grad_fn]):
-        edges = [index for index, (earlier, _) in enumerate(node.next_functions) if earlier in leading]
+        edges = [index for index, earlier in enumerate(operand_nodes(node)) if earlier in leading]
         if edges or (is_leaf_node(node) and id(node.variable) in wanted):
             leading.add(node)
         if (

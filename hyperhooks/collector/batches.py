@@ -14,7 +14,9 @@ from hyperhooks.collector.rows import Key
 from hyperhooks.events import RootCall
 from hyperhooks.records import Padding, Unpadded
 from hyperhooks.tensors.padding import Tokens, measure_tokens, tokens_of
+from hyperhooks.tensors.random_state import random_state
 
+_CPU = torch.device("cpu")
 _DEVICES_WITH_HOST_STATE = ("cuda", "xpu", "mps")
 _STATE_BYTES = 64
 """Enough for the seed, the position and, on the CPU, the start of the current block."""
@@ -33,7 +35,7 @@ class Batches:
 
     def __init__(self) -> None:
         self._call: object = None
-        self._device = torch.device("cpu")
+        self._device = _CPU
         self._current: list[Tokens] = []
         self._of_micro: defaultdict[int, list[Tokens]] = defaultdict(list)
         self._of_output: dict[Key, list[Tokens]] = {}
@@ -66,7 +68,5 @@ class Batches:
         return *measure_tokens(tensor, batches, slot == "labels", operator is not None), random
 
     def _fingerprint(self) -> int:
-        device = self._device
-        module: Any = getattr(torch, device.type) if device.type in _DEVICES_WITH_HOST_STATE else None
-        state = torch.get_rng_state() if module is None else module.get_rng_state(device)
+        state = random_state(self._device if self._device.type in _DEVICES_WITH_HOST_STATE else _CPU)
         return zlib.crc32(state.numpy()[:_STATE_BYTES].data) + 1

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import operator
-import random
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 
 from hyperhooks._torch.modes import PassiveMode, with_function_modes
@@ -18,6 +16,12 @@ from hyperhooks._torch.operators import COLLECTIVE_NAMESPACES
 from hyperhooks._torch.tracing import never_compiled
 from hyperhooks.events import Detail, Hook, Mode, Root
 from hyperhooks.runtime.probes.operators import watching_replay
+from hyperhooks.tensors.random_state import (
+    host_random_states,
+    random_states,
+    set_host_random_states,
+    set_random_states,
+)
 
 if TYPE_CHECKING:
     from hyperhooks.runtime.core import Runtime
@@ -117,19 +121,12 @@ def _put_back(container: Any, content: Any) -> None:
 @contextlib.contextmanager
 def _random_state_kept(roots: Sequence[Root]) -> Iterator[None]:
     devices = {t.device for root in roots for param in root.parameters if (t := param.tensor) is not None}
-    backends = [
-        (torch.get_device_module(device), device) for device in devices if device.type not in ("cpu", "meta")
-    ]
-    on_devices = [backend.get_rng_state(device) for backend, device in backends]
-    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    of_torch, of_host = random_states(devices), host_random_states()
     try:
         yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(cpu)
-        for (backend, device), state in zip(backends, on_devices, strict=True):
-            backend.set_rng_state(state, device)
+        set_host_random_states(of_host)
+        set_random_states(of_torch)
 
 
 @contextlib.contextmanager

@@ -12,32 +12,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyperhooks._torch.autograd import result_shape
+from hyperhooks._torch.autograd import nearest_first, operator_of, result_shape
 from hyperhooks.collector.rows import Key
 from hyperhooks.tensors.unwrap import is_distributed, local, unobserved
 
 _ELEMENTWISE = frozenset(
-    f"{name}Backward"
-    for name in (
-        *("Add", "Sub", "Mul", "Div", "Neg", "Pow", "Clamp", "Clone", "ToCopy", "NativeDropout"),
-        *("Relu", "LeakyRelu", "Gelu", "Silu", "Mish", "Elu", "Tanh", "Sigmoid", "Softplus"),
-    )
+    {"add", "sub", "mul", "div", "neg", "pow", "clamp", "clone", "to_copy", "native_dropout"}
+    | {"relu", "leaky_relu", "gelu", "silu", "mish", "elu", "tanh", "sigmoid", "softplus"}
 )
-_MOST_NODES = 24
+_MOST_OPERATORS = 23
 
 
 def _spec_behind(tensor: Tensor) -> Any:
-    waiting: list[Any] = [tensor.grad_fn]
-    for node in waiting:
-        if node is None or len(waiting) > _MOST_NODES:
-            continue
+    last = tensor.grad_fn
+    for node in nearest_first([last], lambda node: operator_of(node) in _ELEMENTWISE, _MOST_OPERATORS):
         spec = getattr(node, "dtensor_spec", None)
         if spec is not None:
             partial = any(placement.is_partial() for placement in spec.placements)
-            if result_shape(node) == tensor.shape and (node is waiting[0] or not partial):
+            if result_shape(node) == tensor.shape and (node is last or not partial):
                 return spec
-        elif type(node).__name__.rstrip("0123456789") in _ELEMENTWISE:
-            waiting += [earlier for earlier, _ in node.next_functions]
     return None
 
 

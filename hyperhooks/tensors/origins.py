@@ -29,6 +29,10 @@ class ByTensor(Generic[Origin]):
     def forget(self, tensor: Tensor) -> None:
         self._entries.pop(id(tensor), None)
 
+    def values(self) -> list[Origin]:
+        """Those of dead tensors too."""
+        return [origin for _, origin in self._entries.values()]
+
     def alive(self) -> Iterator[Origin]:
         return (origin for tensor, origin in self._entries.values() if tensor() is not None)
 
@@ -46,3 +50,6 @@ class ByStorage(Generic[Origin]):
     def set(self, tensor: Tensor, origin: Origin) -> None:
         if (storage := storage_of(tensor)) is not None:
             self._entries[storage] = origin
+
+    def clear(self) -> None:
+        self._entries.clear()

@@ -18,6 +18,7 @@ from hyperhooks.events import Call, GradientNorms
 from hyperhooks.events.operators import Site
 from hyperhooks.objects import attributes, class_attribute, is_plain_list
 from hyperhooks.tensors.nested import MAX_DEPTH, MAX_ITEMS
+from hyperhooks.tensors.origins import ByTensor
 
 PLAIN = frozenset(
     {type(None), type(...), bool, int, float, complex, str, slice, range}
@@ -110,7 +111,7 @@ class Segment:
     calls: list[Call] = field(default_factory=list)
     entries: list[Entry] = field(default_factory=list)
     kept: list[Kept] = field(default_factory=list)
-    known: dict[int, tuple[weakref.ref[Tensor], Link | Kept]] = field(default_factory=dict)
+    known: ByTensor[Link | Kept] = field(default_factory=ByTensor)
     size: int = 0
     inner_size: int = 0
     communicates: bool = False
@@ -129,8 +130,7 @@ class Segment:
     """The loop has thrown its gradients away."""
 
     def find(self, tensor: Tensor) -> Link | Kept | None:
-        found = self.known.get(id(tensor))
-        return found[1] if found is not None and found[0]() is tensor else None
+        return self.known.get(tensor)
 
     @property
     def loss(self) -> float | None:

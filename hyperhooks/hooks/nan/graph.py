@@ -4,12 +4,22 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
-from hyperhooks._torch.autograd import Node, is_custom, node_inputs, node_number, saved_names, saved_tensor
+from hyperhooks._torch.autograd import (
+    Node,
+    is_custom,
+    is_leaf_node,
+    node_inputs,
+    node_number,
+    nodes_behind,
+    operator_of,
+    saved_names,
+    saved_tensor,
+)
 from hyperhooks.events import Call, GradientNorms
 from hyperhooks.events.operators import LOSS_CODE
 from hyperhooks.hooks.nan.tape import address_of
@@ -41,24 +51,14 @@ class Sighting(NamedTuple):
     """No node of the graph made that tensor."""
 
 
-def _is_leaf(node: Node) -> bool:
-    return type(node).__name__ == "AccumulateGrad"
-
-
-def _upstream(root: Node, passes: Callable[[Node], bool] = lambda node: True) -> list[Node]:
-    """`root` and the nodes that feed it, in the order of the forward pass."""
-    found, waiting = {root}, [root]
-    while waiting:
-        fresh = {maker for maker in node_inputs(waiting.pop()) if maker not in found and passes(maker)}
-        found |= fresh
-        waiting += fresh
-    return sorted(found, key=lambda node: -1 if _is_leaf(node) else node_number(node))
+def _back_to(finite: set[Node], root: Node) -> list[Node]:
+    """`root` and what feeds it, short of the `finite` nodes, in the order of the forward pass."""
+    ends = finite - {root}
+    return [node for node in nodes_behind([root], lambda node: node not in ends) if node not in ends]
 
 
 def _suspect(node: Node, calls: Sequence[Call]) -> Suspect:
-    name = type(node).__name__
-    if not is_custom(node):
-        name = re.sub("(?<=[a-z0-9])(?=[A-Z])", "_", re.sub(r"Backward\d*$", "", name)).lower()
+    name = operator_of(node)
     makers = ((call, call.module_of(node_number(node))) for call in calls)
     return Suspect(
         name, next((module or call.root.name for call, module in makers if module is not None), LOSS_CODE)
@@ -66,7 +66,7 @@ def _suspect(node: Node, calls: Sequence[Call]) -> Suspect:
 
 
 def _ranked(nodes: Sequence[Node], calls: Sequence[Call]) -> list[Suspect]:
-    suspects = dict.fromkeys(_suspect(node, calls) for node in nodes[:1000] if not _is_leaf(node))
+    suspects = dict.fromkeys(_suspect(node, calls) for node in nodes[:1000] if not is_leaf_node(node))
     computing = [suspect for suspect in suspects if not _ONLY_MOVES.fullmatch(suspect.operator)]
 
     def is_unlikely(suspect: Suspect) -> bool:
@@ -82,7 +82,7 @@ def before_backward(loss: Tensor, calls: Sequence[Call]) -> Sighting | None:
         return None
     finite: set[Node] = set()
     bad: dict[Node, Sighting] = {root: Sighting([])}
-    for node in reversed(_upstream(root)):
+    for node in reversed(nodes_behind([root])):
         # Batch norm's running statistics stay bad after one bad batch, but training never reads them.
         names = () if is_custom(node) else saved_names(node.__class__)
         for name in (name for name in names if not name.startswith("running_")):
@@ -97,8 +97,8 @@ def before_backward(loss: Tensor, calls: Sequence[Call]) -> Sighting | None:
                     bad[tensor.grad_fn or node] = Sighting(
                         [], address_of(tensor), _suspect(node, calls), outside
                     )
-    first = next(node for node in _upstream(root, lambda node: node not in finite) if node in bad)
-    region = [first] if bad[first].from_outside else _upstream(first, lambda node: node not in finite)
+    first = next(node for node in _back_to(finite, root) if node in bad)
+    region = [first] if bad[first].from_outside else _back_to(finite, first)
     return bad[first]._replace(suspects=_ranked(region[::-1], calls))
 
 
@@ -111,9 +111,9 @@ def after_backward(loss: Tensor, norms: GradientNorms, calls: Sequence[Call]) ->
     reach: dict[Node, int] = {}
     spoils: dict[Node, int] = {}
     all_bad = 0
-    for node in _upstream(loss.grad_fn):
+    for node in nodes_behind([loss.grad_fn]):
         reach[node] = spoils[node] = 0
-        if _is_leaf(node) and id(node.variable) in is_finite:
+        if is_leaf_node(node) and id(node.variable) in is_finite:
             reach[node] = 1 if is_finite[id(node.variable)] else 2 << all_bad.bit_count()
             all_bad |= reach[node] & ~1
         for leaves in (reach.get(maker, 0) for maker in node_inputs(node)):

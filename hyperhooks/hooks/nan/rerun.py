@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import random
-import weakref
 from collections import UserDict
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
@@ -24,14 +21,16 @@ from hyperhooks.hooks.nan.entries import Entry, Kept, Link, Opened, Segment, reb
 from hyperhooks.hooks.nan.playback import Player, is_stand_in
 from hyperhooks.hooks.nan.tracer import Tracer
 from hyperhooks.tensors.nested import flatten
-from hyperhooks.tensors.unwrap import storage_of, unobserved
+from hyperhooks.tensors.origins import ByStorage
+from hyperhooks.tensors.random_state import set_host_random_states, set_random_states
+from hyperhooks.tensors.unwrap import unobserved
 
 
 class Rerun(Player):
     def __init__(self, tracer: Tracer, earlier_weights: dict[int, Tensor]) -> None:
         super().__init__(tracer)
         self._earlier_weights = earlier_weights
-        self._own: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._own: ByStorage[bool] = ByStorage()
         self._undo: list[tuple[Tensor, Tensor]] = []
         self._reaches_real_graph = False
 
@@ -66,12 +65,11 @@ class Rerun(Player):
             self._claim(tensor)
 
     def _claim(self, tensor: Tensor) -> Tensor:
-        if (storage := storage_of(tensor)) is not None:
-            self._own.add(storage)
+        self._own.set(tensor, True)
         return tensor
 
     def _is_own(self, tensor: Tensor) -> bool:
-        return (storage := storage_of(tensor)) is not None and storage in self._own
+        return bool(self._own.get(tensor))
 
     def _is_real(self, tensor: Tensor) -> bool:
         """Whether backward would reach something of the user's through it, such as an unregistered weight."""
@@ -85,15 +83,11 @@ class Rerun(Player):
 
     def _forward(self, segment: Segment) -> None:
         if segment.host_random_states is not None:
-            random.setstate(segment.host_random_states[0])
-            np.random.set_state(segment.host_random_states[1])
+            set_host_random_states(segment.host_random_states)
         super()._forward(segment)
 
     def _set_random_state(self, device: torch.device, state: Tensor) -> None:
-        if device.type == "cpu":
-            torch.set_rng_state(state)
-        else:
-            torch.get_device_module(device).set_rng_state(state, device)
+        set_random_states({device: state})
 
     def _value(self, item: Any, path: str) -> Any:
         if isinstance(item, Opened):

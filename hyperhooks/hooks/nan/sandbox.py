@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from functools import cache
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch import Tensor
 from hyperhooks._torch.modes import PassiveMode
 from hyperhooks._torch.operators import named_arguments, schema_of, written_arguments
 from hyperhooks._torch.tracing import never_compiled
-from hyperhooks.tensors.unwrap import storage_of
+from hyperhooks.tensors.origins import ByStorage
 
 _FILLS = {"rand_like": "uniform_", "randn_like": "normal_"}
 _NO_DROPOUT = {"dropout_p": 0.0, "dropout": 0.0, "train": False}
@@ -42,19 +41,15 @@ def _with_generator(operator: Any) -> Any:
 class Sandbox(PassiveMode):
     def __init__(self) -> None:
         super().__init__()
-        self._shared: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._shared: ByStorage[bool] = ByStorage()
         self._generators: dict[torch.device, torch.Generator] = {}
 
     def share(self, tensor: Tensor) -> None:
         """Its memory is the run's. A write to it has happened in the real pass, and is left out here."""
-        self._shared.add(storage_of(tensor))
+        self._shared.set(tensor, True)
 
     def is_shared(self, tensor: Any) -> bool:
-        return (
-            isinstance(tensor, Tensor)
-            and (storage := storage_of(tensor)) is not None
-            and storage in self._shared
-        )
+        return isinstance(tensor, Tensor) and bool(self._shared.get(tensor))
 
     def generator(self, device: torch.device) -> torch.Generator:
         if device not in self._generators:

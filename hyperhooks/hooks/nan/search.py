@@ -35,7 +35,7 @@ class Search:
 
     def see_gradients(self, segment: Segment, run: RunState) -> None:
         """The loss is finite and gradients are not. The graph's outline lasts as long as the loss does."""
-        links = (link for _, link in reversed(segment.known.values()) if isinstance(link, Link))
+        links = (link for link in reversed(segment.known.values()) if isinstance(link, Link))
         alive = (tensor for link in links if (tensor := link.tensor()) is not None and tensor.requires_grad)
         loss = next((tensor for tensor in alive if tensor.numel() == 1), None)
         # A reduction over ranks makes every rank's graph look guilty.

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-import random
 import re
 import weakref
 from collections.abc import Callable, Iterator
@@ -23,6 +21,7 @@ from hyperhooks.events.model import unwrap
 from hyperhooks.events.operators import LOSS_CODE, Site, TorchCall, calling_lines
 from hyperhooks.hooks.nan.entries import PLAIN, Entry, Kept, Link, Segment, rebuild
 from hyperhooks.tensors.nested import flatten
+from hyperhooks.tensors.random_state import quick_host_random_states, random_states
 from hyperhooks.tensors.raw import size_in_bytes
 from hyperhooks.tensors.unwrap import storage_of
 
@@ -39,8 +38,6 @@ _GIVES_MEMORY_AWAY = ("data_ptr", "numpy", "untyped_storage", "__array__", "__dl
 _MAY_DRAW = re.compile(
     "rand|dropout|bernoulli|normal|uniform|gumbel|exponential|attention|rrelu|lstm|gru|rnn"
 )
-_TWISTER_WORDS = 624
-_CPU = torch.device("cpu")
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
 
 
@@ -51,23 +48,9 @@ def autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
     return tuple((device, torch.get_autocast_dtype(device)) for device in enabled)
 
 
-def _numpy_state() -> Any:
-    """For `np.random.set_state`. `get_state` takes longer than all the rest of a step's tape."""
-    generator = np.random.get_bit_generator()  # type: ignore[attr-defined, unused-ignore]
-    if type(generator) is not np.random.MT19937:
-        return np.random.get_state(legacy=False)
-    words = np.frombuffer(
-        ctypes.string_at(generator.ctypes.state_address, 4 * (_TWISTER_WORDS + 1)), np.uint32
-    )
-    return "MT19937", words[:_TWISTER_WORDS], int(words[_TWISTER_WORDS])
-
-
 def _random_states(root: Root) -> dict[torch.device, Tensor]:
-    states = {_CPU: torch.get_rng_state()}
     tensor = root.parameters[0].tensor if root.parameters else None
-    if tensor is not None and not (tensor.is_cpu or tensor.is_meta):
-        states[tensor.device] = torch.get_device_module(tensor.device).get_rng_state(tensor.device)
-    return states
+    return random_states(() if tensor is None or tensor.is_cpu else (tensor.device,))
 
 
 @lru_cache(maxsize=4096)
@@ -94,7 +77,7 @@ def address_of(tensor: Tensor) -> int:
 def _is_too_large(segment: Segment) -> bool:
     if segment.size <= _MOST_BYTES:
         return False
-    shared = (item for tensor, item in segment.known.values() if tensor() is not None)
+    shared = segment.known.alive()
     held = [item.value for item in shared if isinstance(item, Kept) and item.path and not item.copied]
     return segment.size - sum(map(size_in_bytes, held)) > _MOST_BYTES
 
@@ -119,7 +102,7 @@ class Tape:
         if len(segment.calls) >= _MOST_MODEL_CALLS or _is_too_large(segment):
             segment = self.current = Segment(segment.number + 1)  # as in a validation with grad on
         if segment.host_random_states is None:
-            segment.host_random_states = random.getstate(), _numpy_state()
+            segment.host_random_states = quick_host_random_states()
         segment.calls.append(event.call)
         self._root, self._model, self._inside = root, weakref.ref(unwrap(event.module)), False
         site = Site(root, event.call.name, "", calling_lines())
@@ -163,7 +146,7 @@ class Tape:
             if isinstance(found, Link):
                 found.escapes = True
             if found is not None and self._inside and not tensor.requires_grad:
-                del self.current.known[id(tensor)]  # it may be written to, so its next use keeps it anew
+                self.current.known.forget(tensor)  # it may be written to, so its next use keeps it anew
 
     def function_returned(self, result: Any) -> None:
         entry, self._function_entry = self._function_entry, None
@@ -172,7 +155,7 @@ class Tape:
         for slot, tensor in flatten(result):
             # Indices are kept and not computed again: with other dropout masks they could go out of range.
             if entry.inside and not (tensor.is_floating_point() or tensor.is_complex()):
-                self.current.known.pop(id(tensor), None)
+                self.current.known.forget(tensor)
             elif not isinstance(tensor, Parameter):
                 entry.results.append((slot, self._link(tensor)))
         if entry.results or entry.site.operator in _KEPT_WITH_NO_RESULT:
@@ -193,7 +176,7 @@ class Tape:
         segment, reference = self.current, weakref.ref(tensor)
         shape = None if tensor.is_nested else tensor.shape
         link = Link(segment.number, reference, shape, tensor.device, len(segment.entries))
-        segment.known[id(tensor)] = reference, link
+        segment.known.set(tensor, link)
         if tensor.requires_grad and tensor.numel() == 1:
             segment.newest_loss = link
         return link
@@ -237,7 +220,7 @@ class Tape:
         for earlier in self._earlier() if computed else ():
             if isinstance(link := earlier.find(tensor), Link):
                 kept.link, link.escapes = link, True
-        segment.known[id(tensor)] = weakref.ref(tensor), kept
+        segment.known.set(tensor, kept)
         segment.kept.append(kept)
         if self._on_kept is not None:
             self._on_kept(tensor, kept)

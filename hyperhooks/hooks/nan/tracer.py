@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 import struct
-import weakref
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -23,6 +22,7 @@ from hyperhooks.records import Stats
 from hyperhooks.tensors import tensor_stats
 from hyperhooks.tensors.measure import measure
 from hyperhooks.tensors.nested import flatten
+from hyperhooks.tensors.origins import ByStorage
 from hyperhooks.tensors.raw import size_in_bytes
 from hyperhooks.tensors.transfer import Fetch
 from hyperhooks.tensors.unwrap import local, readable, storage_of, unobserved
@@ -113,8 +113,8 @@ def _is_training(arguments: dict[str, Any]) -> bool:
 
 class Tracer:
     def __init__(self) -> None:
-        self._taints: weakref.WeakKeyDictionary[Any, Taint] = weakref.WeakKeyDictionary()
-        self._labels: weakref.WeakKeyDictionary[Any, Kept] = weakref.WeakKeyDictionary()
+        self._taints: ByStorage[Taint] = ByStorage()
+        self._labels: ByStorage[Kept] = ByStorage()
         self._births = 0
         self.spread: Taint | None = None
         """The last that backward carried beyond its birth, for where gradients cannot be followed."""
@@ -125,20 +125,18 @@ class Tracer:
         self.spread = None
 
     def label(self, tensor: Tensor, kept: Kept) -> None:
-        if (storage := storage_of(tensor)) is not None:
-            self._labels[storage] = kept
+        self._labels.set(tensor, kept)
 
     def taint_of(self, tensor: Tensor) -> Taint | None:
-        storage = storage_of(tensor)
-        taint = None if storage is None else self._taints.get(storage)
+        taint = self._taints.get(tensor)
         return taint if taint is not None and any(count_bad(tensor)) else None
 
     def see(self, event: Operator) -> None:
         made = [tensor for tensor, _ in event.overwritten] if event.result is None else event.result
         for _, tensor in flatten(made):
             nan, inf = count_bad(tensor)
-            if (nan or inf) and (storage := storage_of(tensor)) is not None:
-                self._taints[storage] = self._explain(event, tensor, bool(nan))
+            if (nan or inf) and storage_of(tensor) is not None:
+                self._taints.set(tensor, self._explain(event, tensor, bool(nan)))
 
     def _explain(self, event: Operator, output: Tensor, has_nan: bool) -> Taint:
         place = Place(event.operator, event.site, event.node)
@@ -172,19 +170,16 @@ class Tracer:
                 values = earlier.get(id(tensor), tensor)
                 nan, inf = count_bad(values)
                 if nan or inf:
-                    storage = storage_of(tensor)
-                    taint = None if storage is None else self._taints.get(storage)
-                    found.append(_Bad(name, tensor, nan, inf, taint))
+                    found.append(_Bad(name, tensor, nan, inf, self._taints.get(tensor)))
         return found
 
     def _found(self, event: Operator, arguments: Any, earlier: Any, output: Tensor, item: _Bad) -> Taint:
-        storage = storage_of(item.tensor)
         return Taint(
             self._birth(event, arguments, earlier, output),
             only_minus_infinity(earlier.get(id(item.tensor), item.tensor)),
             address_of(item.tensor),
             item.name,
-            None if storage is None else self._labels.get(storage),
+            self._labels.get(item.tensor),
         )
 
     def _birth(self, event: Operator, arguments: dict[str, Any], earlier: Any, output: Tensor) -> Birth:

@@ -7,20 +7,14 @@ from typing import Any
 
 from torch import Tensor
 
-from hyperhooks._torch.autograd import node_number
+from hyperhooks._torch.autograd import Node, is_leaf_node, nodes_behind
 from hyperhooks.tensors.unwrap import local
 
 
-def nodes_behind(outputs: Iterable[Any]) -> list[Any]:
-    """The operators' nodes, in the order in which forward made them."""
-    found = {output.grad_fn for output in outputs if getattr(output, "grad_fn", None) is not None}
-    waiting = list(found)
-    while waiting:
-        for node, _ in waiting.pop().next_functions:
-            if node is not None and node not in found and not hasattr(node, "variable"):
-                found.add(node)
-                waiting.append(node)
-    return sorted(found, key=node_number)
+def operator_nodes(outputs: Iterable[Any]) -> list[Node]:
+    """In the order in which forward made them."""
+    nodes = nodes_behind(getattr(output, "grad_fn", None) for output in outputs)
+    return [node for node in nodes if not is_leaf_node(node)]
 
 
 def storage_of(tensor: Tensor) -> tuple[int, int]:

@@ -13,7 +13,7 @@ from typing import Any
 from hyperhooks._torch.autograd import after_this_backward, held_tensors, next_node_number, node_number
 from hyperhooks.hooks.profile.blocks import Outline
 from hyperhooks.hooks.profile.clock import Clock
-from hyperhooks.hooks.profile.graph import nodes_behind, storage_of
+from hyperhooks.hooks.profile.graph import operator_nodes, storage_of
 
 
 class Part(Enum):
@@ -66,7 +66,7 @@ class Pass:
         self._forward_stamps.append(self._clock.stamp())
         self._owners = self._resolve()
         last_nodes: dict[int, Any] = {}
-        for node in nodes_behind(outputs):
+        for node in operator_nodes(outputs):
             section = max(bisect_right(self._first_nodes, node_number(node)) - 1, 0)
             last_nodes[section] = node
             if resident is not None:

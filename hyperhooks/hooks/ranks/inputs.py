@@ -12,6 +12,7 @@ import torch
 from hyperhooks.events import BackwardEnd, Batch, Mode, RootCall
 from hyperhooks.hooks.ranks.loaders import LoaderPass, LoaderTracker, tensors_in
 from hyperhooks.hooks.ranks.packing import pack
+from hyperhooks.tensors.random_state import random_state
 from hyperhooks.tensors.samples import SampledFingerprints
 
 _MOST_CALLS = 8
@@ -29,10 +30,8 @@ class StepData(NamedTuple):
     """Of torch's random state; None if nothing was drawn since the last step."""
 
 
-def _random_state(device: torch.device) -> int:
-    on_host = device.type in ("cpu", "meta")
-    state = torch.get_rng_state() if on_host else torch.get_device_module(device).get_rng_state(device)
-    return zlib.crc32(state.numpy().tobytes())
+def _random_checksum(device: torch.device) -> int:
+    return zlib.crc32(random_state(device).numpy().tobytes())
 
 
 def _is_all_of(batch: torch.Size, given: torch.Size) -> bool:
@@ -77,7 +76,7 @@ class InputRecorder:
         fed = [(batch, shape) for source, batch, shape in self._batches if source is self._feeder]
         self._batches.clear()
         whole = fed and any(_is_all_of(fed[-1][1], shape) for shape in self._shapes)
-        earlier, self._chance = self._chance, _random_state(self._device)
+        earlier, self._chance = self._chance, _random_checksum(self._device)
         chance = None if earlier == self._chance else self._chance
         return StepData(step, inputs, fed[-1][0].checksum() if whole else None, loss, chance)
 
