@@ -93,6 +93,10 @@ UNPADDED_SIZE = 5 + SKETCH_SIZE
 """As it is stored: tokens, elements, non-finite values, zeros, the norm and the sketch."""
 
 
+RowKey = tuple[str, str, str, int, int, str]
+"""Root, name, kind, micro-batch, call and slot: what tells apart the rows of one step."""
+
+
 class Row(NamedTuple):
     """One tensor, seen once. A row of the statistics table."""
 

@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyperhooks.collector.rows import Key
 from hyperhooks.events import RootCall
-from hyperhooks.records import Padding, Unpadded
+from hyperhooks.records import Padding, RowKey, Unpadded
 from hyperhooks.tensors.padding import Tokens, measure_tokens, tokens_of
 from hyperhooks.tensors.random_state import random_state
 
@@ -38,7 +37,7 @@ class Batches:
         self._device = _CPU
         self._current: list[Tokens] = []
         self._of_micro: defaultdict[int, list[Tokens]] = defaultdict(list)
-        self._of_output: dict[Key, list[Tokens]] = {}
+        self._of_output: dict[RowKey, list[Tokens]] = {}
         self._random = (-1, 0)
 
     def begin(self, event: RootCall) -> None:
@@ -49,7 +48,7 @@ class Batches:
             self._device = next((weight.device for weight in weights if weight is not None), self._device)
 
     def describe(
-        self, tensor: Tensor, key: Key, event_order: int, operator: str | None
+        self, tensor: Tensor, key: RowKey, event_order: int, operator: str | None
     ) -> tuple[int, Unpadded | None, int]:
         """The last three fields of its row."""
         root, name, kind, micro, call, slot = key

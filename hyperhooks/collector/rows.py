@@ -6,13 +6,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from hyperhooks.records import Row, Unpadded
+from hyperhooks.records import Row, RowKey, Unpadded
 
 if TYPE_CHECKING:
     from hyperhooks.collector.batches import Batches
-
-Key = tuple[str, str, str, int, int, str]
-"""Root, name, kind, micro-batch, call and slot: what tells apart the rows of one step."""
 
 _MOST_HELD = 20_000
 _MOST_IN_FLIGHT = 8
@@ -24,12 +21,12 @@ def _results(row: Row) -> tuple[Any, ...]:
 
 class Rows:
     def __init__(self, write: Callable[[list[Row]], None]) -> None:
-        self.held: dict[Key, Row] = {}
+        self.held: dict[RowKey, Row] = {}
         """Until they are flushed, `packed` may be a tensor on a device."""
         self.order = 0
         self.event_order = 0
         """`order` when the current event began: a row from here on was measured for another hook just now."""
-        self.with_layout: Callable[[Any, Key], Any] | None = None
+        self.with_layout: Callable[[Any, RowKey], Any] | None = None
         """Turns a plain local shard back into a distributed tensor, so that its row has a layout."""
         self.batches: Batches | None = None
         """Set in the steps that have statistics."""

@@ -1,6 +1,7 @@
 """What hooks are told, and the class that they derive from. Nothing here imports torch."""
 
-from hyperhooks.events.hook import Detail, Hook
+from hyperhooks.events.detail import Detail
+from hyperhooks.events.hook import Hook
 from hyperhooks.events.loop import (
     AfterUpdate,
     BackwardEnd,

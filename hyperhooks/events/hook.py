@@ -3,25 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from enum import Flag, auto
 from functools import cached_property
 
+from hyperhooks.events.detail import Detail
 from hyperhooks.events.loop import Mode
-
-
-class Detail(Flag):
-    """Events that cost something, and so come only while a hook asks for them."""
-
-    NONE = 0
-    MODULES = auto()
-    OUTPUT_GRADIENTS = auto()
-    FUNCTIONS = auto()
-    OPERATORS = auto()
-    TAPE = auto()
-    """`TorchCall` comes from inside the model too."""
-    AFTER_BACKWARD = auto()
-    """Function events go on after backward, up to the next batch or update."""
-
 
 DETAIL_OF_HANDLER = {
     "on_module_call": Detail.MODULES,

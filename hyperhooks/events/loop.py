@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from torch.optim import Optimizer
     from torch.utils.data import DataLoader
 
-    from hyperhooks.events.hook import Detail
+    from hyperhooks.events.detail import Detail
     from hyperhooks.events.model import Param, Root
     from hyperhooks.events.norms import GradientNorms
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.nn import Module
@@ -29,32 +28,14 @@ from hyperhooks.events import (
 from hyperhooks.events.loop import RECOMPUTE, REPLAY, TRAIN
 from hyperhooks.events.model import Node, is_compiled
 from hyperhooks.runtime.fields import call_fields, entry_fields
+from hyperhooks.runtime.host import Host
 from hyperhooks.runtime.lens import Lens
 from hyperhooks.runtime.output_gradients import OutputGradients
-
-if TYPE_CHECKING:
-    from hyperhooks.runtime.core import Runtime
-
+from hyperhooks.runtime.steps import Steps
+from hyperhooks.runtime.unseen import UnseenSteps
+from hyperhooks.runtime.visit import Visit
 
 _NUMBERS_NODES = is_available(next_node_number)
-
-
-@dataclass(slots=True)
-class Visit:
-    """A module call that is under way."""
-
-    root: Root
-    name: str
-    module: Any
-    mode: Mode
-    micro: int
-    grad_enabled: bool
-    parent: str | None = None
-    count: int = 0
-    first_node: int = 0
-    announced: bool = False
-    """Whether it has module events. A wrapper has none, since the module inside it has."""
-    call: Call | None = None
 
 
 def _only_wraps_a_function(module: Module) -> bool:
@@ -63,8 +44,10 @@ def _only_wraps_a_function(module: Module) -> bool:
 
 
 class Calls:
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Host, steps: Steps, unseen: UnseenSteps) -> None:
         self._runtime = runtime
+        self._steps = steps
+        self._unseen = unseen
         self.stack: list[Visit] = []
         self.blind = False
         """Inside a module whose inner calls nobody wants, or may have."""
@@ -72,7 +55,7 @@ class Calls:
         """Those of the training call that is under way."""
         self.in_backward = False
         self.lenses: list[Lens] = []
-        self.gradients = OutputGradients(runtime)
+        self.gradients = OutputGradients(runtime, steps, lambda: self.in_backward)
         self._detail = Detail.NONE
         self._detailed = self._wants_gradients = False
         self.training_detail = Detail.NONE
@@ -129,10 +112,10 @@ class Calls:
         return opened
 
     def _call_root(self, visit: Visit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        runtime, steps, root = self._runtime, self._runtime.steps, visit.root
+        runtime, steps, root = self._runtime, self._steps, visit.root
         model = root.module
         assert model is not None
-        runtime.unseen.note_call(root)
+        self._unseen.note_call(root)
         training = visit.module.training or model.training
         learns = visit.grad_enabled or (training and in_function_forward())
         doubtful = learns and not training
@@ -140,7 +123,7 @@ class Calls:
             visit.mode = Mode.RECOMPUTE
         elif learns and not (doubtful and root in steps.validates_with_grad):
             visit.mode = Mode.TRAIN
-            runtime.note_training_root(root)
+            steps.note_training_root(root)
             steps.begin_pass()
         else:
             visit.mode = Mode.EVAL
@@ -189,7 +172,7 @@ class Calls:
         if detailed and (node is None or compiled or not node.wrapper):
             visit.announced = True
             if visit.mode is TRAIN:
-                counts, key = runtime.steps.call_counts, (visit.root, visit.name)
+                counts, key = self._steps.call_counts, (visit.root, visit.name)
                 visit.count = counts.get(key, 0)
                 counts[key] = visit.count + 1
             if runtime.dispatcher.subscribers(ModuleCall.handler, visit.mode):
@@ -226,13 +209,13 @@ class Calls:
         if (call := visit.call) is not None:
             if call.grad_enabled:
                 self.gradients.confirm_when_reached(call, output)
-            runtime.emit(RootReturn(*runtime.steps.stamp(visit.mode), call, module, output))
-            runtime.steps.end_call(call)
+            runtime.emit(RootReturn(*self._steps.stamp(visit.mode), call, module, output))
+            self._steps.end_call(call)
 
     def fail(self, visit: Visit, error: BaseException) -> None:
         self._pop(visit, failed=True)
         if visit.call is not None:
-            self._runtime.emit(RootFailure(*self._runtime.steps.stamp(visit.mode), visit.call, error))
+            self._runtime.emit(RootFailure(*self._steps.stamp(visit.mode), visit.call, error))
             self._runtime.collector.release(may_stop=False)
 
     @contextlib.contextmanager

@@ -13,33 +13,25 @@ from hyperhooks._torch import Unavailable
 from hyperhooks._torch.autograd import in_backward
 from hyperhooks._torch.tracing import never_compiled
 from hyperhooks.collector import Collector
-from hyperhooks.events import Hook, Root, RunEnd
+from hyperhooks.collector.context import Rerunner
+from hyperhooks.events import Hook, RunEnd
 from hyperhooks.events.source import describe_failure
 from hyperhooks.findings import TrainingFault
 from hyperhooks.runtime.calls import Calls
 from hyperhooks.runtime.dispatch import Dispatcher
 from hyperhooks.runtime.models import Models
-from hyperhooks.runtime.probes import (
-    backward,
-    clipping,
-    compiling,
-    functions,
-    loaders,
-    modules,
-    optimizers,
-    saved_tensors,
-    scaler,
-)
-from hyperhooks.runtime.replay import Rerunner
 from hyperhooks.runtime.steps import Steps
 from hyperhooks.runtime.unseen import UnseenSteps
 from hyperhooks.runtime.updates import Updates
 
-_PROBES = (modules, backward, optimizers, scaler, clipping, loaders, functions, saved_tensors, compiling)
-
 
 class Runtime:
-    def __init__(self, collector: Collector, first_step: int | None = None) -> None:
+    def __init__(
+        self,
+        collector: Collector,
+        make_rerunner: Callable[[Runtime], Rerunner],
+        first_step: int | None = None,
+    ) -> None:
         self.collector = collector
         self.run = collector.run
         self.busy = False
@@ -49,19 +41,16 @@ class Runtime:
         self.stopped = False
         self.forking_loader_workers = False
         self.given_optimizers: set[int] = set()
-        self.dispatcher = Dispatcher(collector, Rerunner(self))
+        self.dispatcher = Dispatcher(collector, make_rerunner(self))
         self.emit = self.dispatcher.emit
         self.models = Models(self.run)
         self.steps = Steps(self, first_step)
-        self.updates = Updates(self)
-        self.calls = Calls(self)
         self.unseen = UnseenSteps(self)
+        self.updates = Updates(self, self.steps, self.unseen)
+        self.calls = Calls(self, self.steps, self.unseen)
+        self.steps.connect(self.calls, self.updates)
         self.thread = get_ident()
         self._undo: list[Callable[[], None]] = []
-
-    def start(self) -> None:
-        for probe in _PROBES:
-            self.shield(probe.install, self)
 
     def on_stop(self, undo: Callable[[], None]) -> None:
         self._undo.append(undo)
@@ -114,11 +103,6 @@ class Runtime:
             self.stopped = self.busy = True
         elif not (self.busy or self.calls.in_backward or in_backward()):
             self.thread = get_ident()
-
-    def note_training_root(self, root: Root) -> None:
-        if not root.has_name:
-            _ = root.name
-            self.steps.wake_reasons.add("model")
 
     def open_record(self) -> None:
         self.collector.outlet.open()

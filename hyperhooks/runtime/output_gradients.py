@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,11 +17,10 @@ from hyperhooks._torch.tensors import base_of
 from hyperhooks._torch.tracing import is_compiling, transparent
 from hyperhooks.events import Call, OutputGradient, Root
 from hyperhooks.events.loop import RECOMPUTE, REPLAY, TRAIN
+from hyperhooks.runtime.host import Host
+from hyperhooks.runtime.steps import Steps
+from hyperhooks.runtime.visit import Visit
 from hyperhooks.tensors.nested import flatten
-
-if TYPE_CHECKING:
-    from hyperhooks.runtime.calls import Visit
-    from hyperhooks.runtime.core import Runtime
 
 _MOST_ROOT_OUTPUTS = 64
 
@@ -46,8 +45,10 @@ class _Listener:
 
 
 class OutputGradients:
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Host, steps: Steps, in_training_backward: Callable[[], bool]) -> None:
         self.runtime = runtime
+        self._steps = steps
+        self._in_training_backward = in_training_backward
         self._awaiting_recompute: defaultdict[tuple[Root, str, str], list[Visit]] = defaultdict(list)
 
     def start_step(self) -> None:
@@ -59,7 +60,7 @@ class OutputGradients:
         @transparent
         def reached(_: Any) -> None:
             if not (is_compiling() or runtime.replaying) and runtime.listens():
-                runtime.shield(runtime.steps.confirm, call)
+                runtime.shield(self._steps.confirm, call)
 
         tensors = [tensor for _, tensor in flatten(output)[:_MOST_ROOT_OUTPUTS]]
         # An in-place operator on a view leaves the view's own node out of the graph.
@@ -86,7 +87,7 @@ class OutputGradients:
             return
         if not runtime.replaying:
             # `autograd.grad`, as for a gradient penalty, is not the gradient that trains.
-            if not runtime.calls.in_backward or listener.step != runtime.run.step:
+            if not self._in_training_backward() or listener.step != runtime.run.step:
                 return
             listener.heard = True
         if visit.mode is RECOMPUTE:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from hyperhooks._torch.autograd import nearest_first, operator_of, result_shape
-from hyperhooks.collector.rows import Key
+from hyperhooks.records import RowKey
 from hyperhooks.tensors.unwrap import is_distributed, local, unobserved
 
 _ELEMENTWISE = frozenset(
@@ -38,7 +38,7 @@ class ShardLayouts:
     def __init__(self) -> None:
         self._outputs: dict[tuple[str, str, str], tuple[Any, torch.Size | None]] = {}
 
-    def __call__(self, tensor: Tensor, key: Key) -> Tensor:
+    def __call__(self, tensor: Tensor, key: RowKey) -> Tensor:
         if is_distributed(tensor) or tensor.is_nested:
             return tensor
         root, name, kind, _, _, slot = key

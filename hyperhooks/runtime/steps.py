@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Protocol
 from weakref import WeakSet
 
-from hyperhooks.events import AfterUpdate, Call, Mode, Root, StepEnd, StepStart, Wake
+from torch.optim import Optimizer
+
+from hyperhooks.events import AfterUpdate, Call, Detail, Mode, Root, StepEnd, StepStart, Wake
 from hyperhooks.runtime.hand_updates import WeightWitness
+from hyperhooks.runtime.host import Host
 from hyperhooks.runtime.numbering import Numbering
 from hyperhooks.runtime.rebuilds import Rebuilds
-
-if TYPE_CHECKING:
-    from hyperhooks.runtime.core import Runtime
 
 _MOST_OPEN_CALLS = 4096
 _SETTLING_STEPS, _REFRESH_STEPS = 32, 16
@@ -30,8 +30,30 @@ class Doubt:
     last_order: int = 0
 
 
+class StepCalls(Protocol):
+    """What the turn of a step needs of the module calls."""
+
+    training_detail: Detail
+
+    def start_step(self) -> None: ...
+
+
+class StepUpdates(Protocol):
+    """What the turn of a step needs of the gradients and updates."""
+
+    gradients_changed: bool
+
+    def start_step(self) -> None: ...
+
+    def optimizers_in_use(self) -> list[Optimizer]: ...
+
+    def loss(self) -> float | None: ...
+
+    def deliver_leftovers(self) -> None: ...
+
+
 class Steps:
-    def __init__(self, runtime: Runtime, first_step: int | None) -> None:
+    def __init__(self, runtime: Host, first_step: int | None) -> None:
         self._runtime = runtime
         self._run = runtime.run
         self.numbering = Numbering(runtime.run, first_step)
@@ -56,6 +78,10 @@ class Steps:
         self._evaluated = False
         self._evaluations = 0
 
+    def connect(self, calls: StepCalls, updates: StepUpdates) -> None:
+        """These two report to the steps, and so are made after them."""
+        self._module_calls, self._updates = calls, updates
+
     def stamp(self, mode: Mode = Mode.TRAIN) -> tuple[int, int, Mode]:
         """The fields that every event starts with."""
         return self._run.step, self._run.micro, mode
@@ -67,6 +93,11 @@ class Steps:
     def show_phase(self, phase: str) -> None:
         step = self.upcoming()[0] if phase == "data" else self._run.step
         self._runtime.collector.outlet.set_progress(step, phase, self._run.steps)
+
+    def note_training_root(self, root: Root) -> None:
+        if not root.has_name:
+            _ = root.name
+            self.wake_reasons.add("model")
 
     def note_evaluation(self) -> None:
         self._evaluated = True
@@ -91,7 +122,7 @@ class Steps:
             self._end_step()
             run.step = self.numbering.after(run.step)
         else:
-            run.step = run.first_step = self.numbering.first(runtime.updates.optimizers_in_use())
+            run.step = run.first_step = self.numbering.first(self._updates.optimizers_in_use())
         self.started, self.updated, self.saw_call, self._has_work = True, False, False, False
         run.micro = runtime.collector.rows.order = 0
         runtime.collector.rows.batches = None
@@ -99,10 +130,10 @@ class Steps:
         self.calls, self.doubts = [], []
         # Going through every module takes a millisecond, so a settled run does it only now and then.
         settled = run.steps > _SETTLING_STEPS and run.steps % _REFRESH_STEPS and not self.wake_reasons
-        unsettled = self._evaluated or runtime.calls.training_detail or runtime.updates.gradients_changed
+        unsettled = self._evaluated or self._module_calls.training_detail or self._updates.gradients_changed
         self.wake_reasons |= runtime.models.refresh(thoroughly=bool(unsettled or not settled))
-        runtime.updates.start_step()
-        runtime.calls.start_step()
+        self._updates.start_step()
+        self._module_calls.start_step()
         if self._evaluated:
             self._evaluated = False
             self._evaluations += 1
@@ -195,7 +226,7 @@ class Steps:
 
     def _end_step(self) -> None:
         collector = self._runtime.collector
-        self._runtime.emit(StepEnd(*self.stamp(), self._runtime.updates.loss()))
+        self._runtime.emit(StepEnd(*self.stamp(), self._updates.loss()))
         collector.rows.flush(everything=True)
         collector.store_checks()
         if not self._runtime.stopping:
@@ -206,6 +237,6 @@ class Steps:
         if self.updated:
             self._end_step()
         elif self._run.micro:
-            self._runtime.updates.deliver_leftovers()
+            self._updates.deliver_leftovers()
         elif not self._has_work and self._run.steps:
             self._runtime.collector.rows.held.clear()  # a last validation with grad on opened this step

@@ -8,7 +8,6 @@ from __future__ import annotations
 import time
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -17,10 +16,8 @@ from hyperhooks._torch.modes import no_function_modes
 from hyperhooks.events import Param, Root
 from hyperhooks.objects import attributes, first_items
 from hyperhooks.runtime.hand_updates import Sample, spread_over, writes_to
+from hyperhooks.runtime.host import Host
 from hyperhooks.tensors.nested import is_tensor
-
-if TYPE_CHECKING:
-    from hyperhooks.runtime.core import Runtime
 
 _ENOUGH = 3
 """How often a sign must show. A script may swap or merge its weights once or twice."""
@@ -87,7 +84,7 @@ class _LastUpdate:
 
 
 class UnseenSteps:
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Host) -> None:
         self._runtime, self._run = runtime, runtime.run
         self._told = False
         self._backwards = 0

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
@@ -28,11 +27,11 @@ from hyperhooks.events.norms import Reading
 from hyperhooks.events.optimizers import held_by
 from hyperhooks.events.run import OptimizerFacts
 from hyperhooks.runtime.hand_updates import WeightWitness
+from hyperhooks.runtime.host import Host
+from hyperhooks.runtime.steps import Steps
+from hyperhooks.runtime.unseen import UnseenSteps
 from hyperhooks.tensors.measure import local
 from hyperhooks.tensors.norms import Norms
-
-if TYPE_CHECKING:
-    from hyperhooks.runtime.core import Runtime
 
 
 def inner_optimizer(optimizer: Optimizer) -> Optimizer:
@@ -46,8 +45,10 @@ def inner_optimizer(optimizer: Optimizer) -> Optimizer:
 
 
 class Updates:
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Host, steps: Steps, unseen: UnseenSteps) -> None:
         self._runtime = runtime
+        self._steps = steps
+        self._unseen = unseen
         self._run = runtime.run
         self.scale: Tensor | None = None
         """The GradScaler's scale, from `scaler.scale(loss)` to the end of the step."""
@@ -72,7 +73,7 @@ class Updates:
         if optimizer not in self._run.optimizers:
             self._run.optimizers[optimizer] = OptimizerFacts(source=source)
             self._holdings.pop(id(optimizer), None)
-            self._runtime.steps.wake_reasons.add("optimizer")
+            self._steps.wake_reasons.add("optimizer")
         return self._run.optimizers[optimizer]
 
     def start_step(self) -> None:
@@ -135,7 +136,7 @@ class Updates:
         self._used_gradients.clear()
         self._forget_holdings()
         if not self._gradient_count:  # gradient hooks may do the update, and leave no gradient behind
-            called = {call.root for call in self._runtime.steps.calls if not call.root.hidden_gradients}
+            called = {call.root for call in self._steps.calls if not call.root.hidden_gradients}
             watched = self._runtime.models.parameters()
             self.expect_hand_update([param for param in watched if param.root in called and param.trainable])
 
@@ -171,7 +172,7 @@ class Updates:
         optimizers = self._run.optimizers
         stepping = [optimizer for optimizer in list(optimizers) if optimizers[optimizer].updates]
         if candidates and not any(self.parameters_of(optimizer) for optimizer in stepping):
-            self._runtime.steps.witness = WeightWitness(candidates)
+            self._steps.witness = WeightWitness(candidates)
 
     def deliver_unheld_models(self, norms: GradientNorms) -> None:
         in_use = self.optimizers_in_use()
@@ -181,7 +182,7 @@ class Updates:
         roots = {param.root for param in norms.parameters}
         if roots and not roots & held:
             parameters = [param for param in self._runtime.models.parameters() if param.root in roots]
-            stamp = self._runtime.steps.stamp()
+            stamp = self._steps.stamp()
             self._runtime.emit(FinalGradients(*stamp, None, parameters, norms, self.scale))
             self._runtime.collector.release()
 
@@ -198,7 +199,7 @@ class Updates:
             norms = self._norms if holds_all else self._norms.select(set(parameters))
         if id(optimizer) not in self._delivered:
             self._delivered.add(id(optimizer))
-            stamp = self._runtime.steps.stamp()
+            stamp = self._steps.stamp()
             self._runtime.emit(
                 FinalGradients(*stamp, optimizer, parameters, norms, self.scale if scaled else None)
             )
@@ -238,17 +239,17 @@ class Updates:
         )
         watched = (id(param.tensor) in clipped for param in self._runtime.models.parameters())
         if optimizers or not tensors or any(watched):
-            self._runtime.emit(Clip(*self._runtime.steps.stamp(), tensors, limit, total_norm, scaled))
+            self._runtime.emit(Clip(*self._steps.stamp(), tensors, limit, total_norm, scaled))
 
     def unscale(self, optimizer: Optimizer) -> None:
         self._unscaled.add(id(optimizer))
-        self._runtime.emit(Unscale(*self._runtime.steps.stamp(), optimizer))
+        self._runtime.emit(Unscale(*self._steps.stamp(), optimizer))
 
     def _prepare(self, optimizer: Optimizer) -> GradientNorms:
-        steps = self._runtime.steps
+        steps = self._steps
         self.register(optimizer).updates += 1
         self.find_models()
-        is_fed = self._runtime.unseen.before_update(optimizer)
+        is_fed = self._unseen.before_update(optimizer)
         if not steps.started:
             steps.begin_pass()
         elif id(optimizer) in self._stepped:
@@ -273,27 +274,25 @@ class Updates:
         if found_inf is not None and norms.readable and not norms.finite and bool(found_inf):
             self._skipped(optimizer, norms)
             return False
-        stamp = self._runtime.steps.stamp()
+        stamp = self._steps.stamp()
         parameters = self.parameters_of(optimizer)
         self._runtime.emit(BeforeUpdate(*stamp, optimizer, parameters, in_backward(), applies_gradients))
         self._runtime.collector.release()
         return True
 
     def after_update(self, optimizer: Optimizer) -> None:
-        self._runtime.steps.count_update()
-        self._runtime.emit(
-            AfterUpdate(*self._runtime.steps.stamp(), optimizer, self.parameters_of(optimizer))
-        )
+        self._steps.count_update()
+        self._runtime.emit(AfterUpdate(*self._steps.stamp(), optimizer, self.parameters_of(optimizer)))
         if self._norms is not None and not in_backward():
-            self._runtime.unseen.after_update(optimizer, self._norms.parameters)
+            self._unseen.after_update(optimizer, self._norms.parameters)
         self._settle()
 
     def skip_update(self, optimizer: Optimizer) -> None:
         self._skipped(optimizer, self._prepare(optimizer))
 
     def _skipped(self, optimizer: Optimizer, norms: GradientNorms) -> None:
-        self._runtime.steps.count_update()
-        self._runtime.emit(UpdateSkipped(*self._runtime.steps.stamp(), optimizer, norms.loss_scale or 0.0))
+        self._steps.count_update()
+        self._runtime.emit(UpdateSkipped(*self._steps.stamp(), optimizer, norms.loss_scale or 0.0))
         self._settle()
 
     def _settle(self) -> None:

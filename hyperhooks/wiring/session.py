@@ -19,6 +19,8 @@ from hyperhooks.findings import TrainingFault
 from hyperhooks.report.explanations import explanations
 from hyperhooks.report.summary import Summary
 from hyperhooks.runtime.core import Runtime
+from hyperhooks.runtime.install import install_probes
+from hyperhooks.runtime.replay import Rerunner
 from hyperhooks.wiring import place
 from hyperhooks.wiring.exit_status import exit_with_failure
 from hyperhooks.wiring.features import Setup, hooks_for
@@ -41,7 +43,7 @@ class Session:
         self.from_variable = from_variable
         self.run = RunState(discovers=from_variable)
         self.collector = Collector(settings, self.run, self._locate)
-        self.runtime = Runtime(self.collector, settings.first_step)
+        self.runtime = Runtime(self.collector, Rerunner, settings.first_step)
         self.has_defaults = False
         self.closed = False
         self.older_optimizers: OlderOptimizers | None = None
@@ -49,7 +51,7 @@ class Session:
 
     def start(self, defaults: bool) -> None:
         global _current
-        self.runtime.start()
+        install_probes(self.runtime)
         try:
             self.add_features(self.settings, defaults, first=True)
         except BaseException:

@@ -14,9 +14,10 @@ from pathlib import Path
 from hyperhooks.analysis import open_run
 from hyperhooks.analysis.checkpoint import SUFFIX, Checkpoint
 from hyperhooks.analysis.compare import completeness, setup
+from hyperhooks.analysis.compare.comparison import Comparison
 from hyperhooks.analysis.compare.names import Renames, read_renames
 from hyperhooks.analysis.compare.reading import Progress
-from hyperhooks.analysis.compare.result import Comparison, Divergence, Entry
+from hyperhooks.analysis.compare.result import Divergence, Entry
 from hyperhooks.analysis.compare.search import Search
 from hyperhooks.analysis.foreign import is_rough
 from hyperhooks.files import InputError

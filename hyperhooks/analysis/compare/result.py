@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from hyperhooks.analysis.compare.text import describe
 from hyperhooks.findings import jsonable
 
 Verdict = Literal["identical", "drift", "different", "different-data", "nothing-in-common", "incomplete"]
@@ -96,7 +95,7 @@ class Sensitivity(NamedTuple):
 
 
 @dataclass(repr=False)
-class Comparison:
+class Outcome:
     a: str
     b: str
     exact: bool = False
@@ -124,9 +123,6 @@ class Comparison:
     """Why the records cannot show that the runs are equal."""
     rows_lost: bool = False
     """Statistics are damaged, so even a difference proves nothing."""
-
-    def __repr__(self) -> str:
-        return describe(self)
 
     @property
     def verdict(self) -> Verdict:

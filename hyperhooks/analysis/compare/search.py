@@ -9,11 +9,12 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from hyperhooks.analysis.compare import causes
+from hyperhooks.analysis.compare.comparison import Comparison
 from hyperhooks.analysis.compare.frames import Catalog, Frame
 from hyperhooks.analysis.compare.gaps import Gaps, Scales, known
 from hyperhooks.analysis.compare.pairs import Pairs
 from hyperhooks.analysis.compare.reading import Reader, in_execution_order
-from hyperhooks.analysis.compare.result import Comparison, Divergence, Entry, Sensitivity, Status
+from hyperhooks.analysis.compare.result import Divergence, Entry, Sensitivity, Status
 from hyperhooks.analysis.compare.series import Point, Series, points
 from hyperhooks.analysis.compare.setup import least_floor
 from hyperhooks.analysis.compare.tolerance import Judge

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import json
 import re
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from hyperhooks.analysis.compare.result import Divergence, Outcome, SetupDifference
 from hyperhooks.findings import printable
-
-if TYPE_CHECKING:
-    from hyperhooks.analysis.compare.result import Comparison, Divergence, SetupDifference
 
 _SETUP_LINES, _LONE_NAMES = 20, 5
 _BLIND = 0.5
@@ -20,7 +18,7 @@ def share(value: float) -> str:
     return f"{value:.1%}" if value >= 0.01 else f"{value:.2%}" if value >= 0.001 else f"{value:.1e}"
 
 
-def describe(comparison: Comparison) -> str:
+def describe(comparison: Outcome) -> str:
     blocks = [
         [f"A: {comparison.a}", f"B: {comparison.b}"],
         _section("The set-up differs:", _setup_lines(comparison.setup)),
@@ -32,7 +30,7 @@ def describe(comparison: Comparison) -> str:
     return "\n\n".join("\n".join(map(printable, block)) for block in blocks if block)
 
 
-def headline(comparison: Comparison) -> str:
+def headline(comparison: Outcome) -> str:
     return printable(_verdict(comparison)[0])
 
 
@@ -70,7 +68,7 @@ def _lone(side: str, labels: list[str]) -> list[str]:
     return [f"only in {side}: {', '.join(labels[:_LONE_NAMES])}{more}"] if labels else []
 
 
-def _verdict(comparison: Comparison) -> list[str]:
+def _verdict(comparison: Outcome) -> list[str]:
     if comparison.verdict == "incomplete":
         if (found := comparison.first_divergence) is not None:
             rest = f"What is left differs at step {found.step}, {found.entry.label}, perhaps for that reason."
@@ -102,7 +100,7 @@ def _verdict(comparison: Comparison) -> list[str]:
     return _section(title, lines + _sensitivity(comparison))
 
 
-def _sensitivity(comparison: Comparison) -> list[str]:
+def _sensitivity(comparison: Outcome) -> list[str]:
     if comparison.checkpoints:
         limits = [entry.limit for entry in comparison.depth if entry.limit]
         return [f"A change of a weight by more than {share(max(limits))} would show."] if limits else []
@@ -115,7 +113,7 @@ def _sensitivity(comparison: Comparison) -> list[str]:
     ]
 
 
-def _divergence(comparison: Comparison, divergence: Divergence) -> list[str]:
+def _divergence(comparison: Outcome, divergence: Divergence) -> list[str]:
     entry = divergence.entry
     place = [] if comparison.checkpoints else [f"step {entry.step}"]
     place += [f"rank {entry.rank}"] if entry.rank else []

@@ -1,0 +1,23 @@
+"""Installs the probes that every run needs. A feature installs its own."""
+
+from __future__ import annotations
+
+from hyperhooks.runtime.core import Runtime
+from hyperhooks.runtime.probes import (
+    backward,
+    clipping,
+    compiling,
+    functions,
+    loaders,
+    modules,
+    optimizers,
+    saved_tensors,
+    scaler,
+)
+
+_PROBES = (modules, backward, optimizers, scaler, clipping, loaders, functions, saved_tensors, compiling)
+
+
+def install_probes(runtime: Runtime) -> None:
+    for probe in _PROBES:
+        runtime.shield(probe.install, runtime)
