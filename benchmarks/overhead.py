@@ -27,8 +27,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-AFTER_A_NAN, PADDED_STATS = "1, after a NaN", "stats, padded"
-OURS = ("1", "stats", "ops", AFTER_A_NAN, PADDED_STATS)
+NO_RULES, AFTER_A_NAN, PADDED_STATS = "1, no rules", "1, after a NaN", "stats, padded"
+OURS = ("1", NO_RULES, "stats", "ops", AFTER_A_NAN, PADDED_STATS)
 PEERS = ("hand-written hooks", "DebugUnderflowOverflow", "detect_anomaly", "msprobe L0", "msprobe L1")
 
 
@@ -43,7 +43,7 @@ class Workload:
 
     def times_directly(self, variant: str) -> bool:
         """Reading the clock at every module would itself slow a short step."""
-        return variant == "1" or (variant in OURS and self.steps_per_turn == 1)
+        return variant in ("1", NO_RULES) or (variant in OURS and self.steps_per_turn == 1)
 
 
 WORKLOADS = {
@@ -141,6 +141,10 @@ def train(variant: str, workload: Workload, folder: str, pipe: Connection) -> No
         from hyperhooks.wiring.activation import activate
 
         os.environ.update(HYPERHOOKS=variant.partition(",")[0], HYPERHOOKS_DIR=folder, HYPERHOOKS_STEPS="0-")
+        if variant == NO_RULES:
+            from hyperhooks.wiring.features import audit
+
+            vars(audit)["default_rules"] = list
         activate()
     torch.manual_seed(0)
     model = GPT2LMHeadModel(GPT2Config(**workload.config)).train()
@@ -182,6 +186,15 @@ class Runner:
     own: list[float] = field(default_factory=list)
     peak: int = 0
 
+    @property
+    def own_later(self) -> float:
+        return statistics.mean(self.own[len(self.first) :])
+
+    @property
+    def own_at_start(self) -> float:
+        """Our time in the first steps, less what any step costs."""
+        return sum(self.own[: len(self.first)]) - self.own_later * len(self.first)
+
     def turn(self, steps: int, into: list[float]) -> None:
         self.pipe.send(steps)
         seconds, own, self.peak = self.pipe.recv()
@@ -205,7 +218,7 @@ def race(variants: list[str], workload: Workload, rounds: int) -> list[Runner]:
         runners = [start(variant, workload, folder) for variant in ["bare", "bare again", *variants]]
         for step in range(workload.first_steps):
             for runner in shuffler.sample(runners, len(runners)):
-                if step < 2 or ("1" in variants and runner.variant in ("bare", "1")):
+                if step < 2 or ("1" in variants and runner.variant in ("bare", "1", NO_RULES)):
                     runner.turn(1, runner.first)
         for _ in range(rounds):
             for runner in shuffler.sample(runners, len(runners)):
@@ -227,13 +240,17 @@ def report(runners: list[Runner], workload: Workload) -> None:
         ratio = statistics.mean(runner.later) / step
         memory = runner.peak / bare.peak
         print(f"  {name:28}{ratio:7.3f}  (quartiles {low:.3f} to {high:.3f})  peak memory {memory:.3f}")
-        first, later = runner.own[: len(runner.first)], statistics.mean(runner.own[len(runner.first) :])
+        later = runner.own_later
         if workload.times_directly(runner.variant):
             print(f"    timed directly: {later * 1000:.2f} ms a step, or {later / step:.1%}")
         if runner.variant == "1":
             extra = (sum(runner.first) - sum(bare.first)) / step
-            print(f"    the first {len(first)} steps cost {extra:.1f} steps extra; timed directly, and")
-            print(f"    less what any step costs, {(sum(first) - later * len(first)) / step:.1f} steps")
+            print(
+                f"    the first {len(runner.first)} steps cost {extra:.1f} steps extra; timed directly, and"
+            )
+            print(f"    less what any step costs, {runner.own_at_start / step:.1f} steps")
+            for other in [other for other in runners if other.variant == NO_RULES]:
+                print(f"    of which the audit takes {(runner.own_at_start - other.own_at_start) / step:.1f}")
 
 
 def main() -> None:

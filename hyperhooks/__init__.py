@@ -27,6 +27,8 @@ _HOMES = {
     "load": "store",
     "tensor_stats": "tensors",
     "Hook": "events",
+    "rule": "rules",
+    "found": "rules",
     "ContractHook": "hooks.contract",
     "GradientHook": "hooks.gradients",
     "StatsHook": "hooks.stats",

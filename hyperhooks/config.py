@@ -70,7 +70,8 @@ def _as_plugins(value: Any) -> Any:
     """Names from a file; from code, also rules and hooks themselves."""
     if isinstance(value, str):
         return [name for name in items_of(value) if name]
-    return list(value) if isinstance(value, (list, tuple)) else [] if value is None else [value]
+    is_several = isinstance(value, Iterable) and not isinstance(value, Mapping)
+    return list(value) if is_several else [] if value is None else [value]
 
 
 def _lower(value: Any) -> Any:

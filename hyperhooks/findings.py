@@ -60,7 +60,10 @@ class Finding:
     rank: int | None = None
     phase: str | None = None
     owner_fqn: str | None = None
-    """The module, parameter or field at fault, by its name in the user's own model or file."""
+    """The module, parameter or field at fault, by its name in the user's own model or file.
+
+    In a run with several models, it starts with the model's name, which `facts["root"]` has too.
+    """
     facts: dict[str, Any] = field(default_factory=dict)
     why_unsafe: str = ""
     remediation: str = ""
@@ -77,6 +80,11 @@ class Finding:
     @property
     def is_alarm(self) -> bool:
         return self.severity is not Severity.INFO
+
+    @property
+    def name_in_model(self) -> str:
+        """The owner without the model's name in front."""
+        return (self.owner_fqn or "").removeprefix(f"{self.facts.get('root')}.")
 
     def to_json(self) -> dict[str, Any]:
         return {name: jsonable(getattr(self, name)) for name in _STORED_FIELDS}

@@ -23,7 +23,7 @@ def _visible(
 ) -> Attention:
     """Fills in `visible`, unless a mask cannot be read. Each broadcasts to [row, head, query, key]."""
     length = attention.length
-    queries = attention.queries = np.unique(np.linspace(0, length - 1, _MOST_QUERIES).astype(np.int64))
+    queries = attention.queries = np.linspace(0, length - 1, min(length, _MOST_QUERIES)).astype(np.int64)
     visible = np.ones((min(attention.rows, _MOST_ROWS), len(queries), length), dtype=bool)
     if causal:
         visible &= np.arange(length) <= queries[:, None]

@@ -315,7 +315,7 @@ class LoopRecorder(Hook):
         log = self._log
         # In a notebook too, an error may have come between backward and the step.
         log.ended, log.crashed = True, is_failure(ending_error() or getattr(sys, "last_value", None))
-        log.steps = context.run.steps
+        log.steps = context.run.steps if log.steps else 0  # the end closes a step that had no update
         if log.rows:
             self._weights.read(self._runner.schedule.plan.weights)
             for record in [record for record in log.optimizers if record.updates]:

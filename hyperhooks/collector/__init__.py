@@ -13,7 +13,7 @@ from typing import Any
 from hyperhooks.collector.checks import Checks
 from hyperhooks.collector.outlet import Outlet, RunPlace
 from hyperhooks.collector.rows import Rows
-from hyperhooks.collector.triage import Triage
+from hyperhooks.collector.triage import Triage, with_model_name
 from hyperhooks.config import Settings
 from hyperhooks.events import RunState
 from hyperhooks.findings import (
@@ -113,6 +113,7 @@ class Collector:
             if check is not None and finding.is_alarm:
                 self.ledger.note_alarm(check, finding, outcome)
         fresh = self.triage.admit([outcome for outcome, _, _ in graded if outcome is not None])
+        fresh = [with_model_name(finding, self.run.roots) for finding in fresh]
         for finding in fresh:
             self._publish(finding)
         self.store_checks()

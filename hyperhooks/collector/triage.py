@@ -8,7 +8,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from hyperhooks.config import Rule
-from hyperhooks.events.model import is_under
+from hyperhooks.events.model import Root, is_under
 from hyperhooks.findings import Finding, Severity
 
 MOST_PER_CODE = 50
@@ -17,10 +17,10 @@ MOST_PER_CODE = 50
 def _applies(rule: Rule, finding: Finding) -> bool:
     if not fnmatchcase(finding.code, rule.code.replace("_", "-")):
         return False
-    owner = finding.owner_fqn or ""
     # `vision.*` is meant to cover a finding about `vision` itself, and `vision` one about its parts.
     return not rule.names or any(
         fnmatchcase(owner, name) or fnmatchcase(owner + ".", name) or is_under(owner, name)
+        for owner in (finding.name_in_model, f"{finding.facts.get('root')}.{finding.name_in_model}")
         for name in rule.names
     )
 
@@ -30,6 +30,26 @@ def _explains(cause: Finding, symptom: Finding) -> bool:
         return False
     owner = symptom.owner_fqn or ""
     return not cause.explains_under or any(is_under(owner, name) for name in cause.explains_under)
+
+
+def with_model_name(finding: Finding, roots: Sequence[Root]) -> Finding:
+    """Where several models train, an owner such as `linear.weight` does not say whose it is."""
+    owner, named = finding.owner_fqn, [root for root in roots if root.has_name]
+    if not owner or len(named) < 2:
+        return finding
+    holders = [root.name for root in named if _holds(root, owner)]
+    name = finding.facts.get("root") or (holders[0] if len(holders) == 1 else None)
+    if name not in holders:
+        return finding
+    return replace(finding, owner_fqn=f"{name}.{owner}", facts={**finding.facts, "root": name})
+
+
+def _holds(root: Root, name: str) -> bool:
+    """A buffer, or a module that was never registered, is known by the module that it belongs to."""
+    module, _, attribute = name.rpartition(".")
+    return any(
+        path == name or (path == module and attribute in dir(found)) for path, found in root.named_modules()
+    ) or any(param.name == name for param in root.parameters)
 
 
 class Triage:

@@ -134,11 +134,12 @@ class Guard(Hook):
             message += f"\nThe loss is {loss}, so the cause is in the forward pass."
         elif len(bad) > 1:
             message += f"\nThe last in the model's order, and so the nearest to the cause, is {bad[-1].name}."
+        names = [param.name for param in bad[-20:]]
         return BAD_GRADIENT.finding(
             message,
             phase="backward",
             owner_fqn=bad[0].name if len(bad) == 1 else common_module(bad) or bad[0].root.name,
-            facts={"parts": dict(parts), "parameters": [param.name for param in bad[-20:]], "loss": loss},
+            facts={"parts": dict(parts), "parameters": names, "loss": loss, "root": bad[-1].root.name},
             remediation="run with HYPERHOOKS=nan to name the operator and its line.",
         )
 

@@ -13,7 +13,7 @@ from hyperhooks.rules import FAMILIES, Rule, rules_of
 MARK = "<!-- Made from the rules' docstrings by `python -m hyperhooks.rules.pages docs/findings`. -->"
 
 
-def sections(rules: Iterable[Rule]) -> dict[str, str]:
+def sections_of(rules: Iterable[Rule]) -> dict[str, str]:
     """By code. Several rules may give one."""
     texts: dict[str, list[str]] = {}
     for rule in rules:
@@ -25,7 +25,7 @@ def pages() -> dict[str, str]:
     found = {}
     for family in FAMILIES:
         lead = inspect.getdoc(import_module(f"hyperhooks.rules.{family}"))
-        body = "".join(f"\n## {code}\n\n{text}\n" for code, text in sections(rules_of(family)).items())
+        body = "".join(f"\n## {code}\n\n{text}\n" for code, text in sections_of(rules_of(family)).items())
         found[f"{family}.md"] = f"{MARK}\n# {lead}\n{body}"
     return found
 

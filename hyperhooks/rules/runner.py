@@ -67,13 +67,13 @@ class Runner(Hook):
         else:
             self.traces = self.traces if schedule.plan.passes and not schedule.is_spot_audit else []
             self._given_up, self._passed, self._alarmed = set(), set(), set()
-            schedule.start_audit(context.run.steps, context.run.backwards)
+            schedule.start_audit(context.run.steps, context.run.backwards, len(context.run.optimizers))
             self.replan(context)
 
     def start_spot_audit(self, context: Context, passes: int = 1) -> None:
         if not self.schedule.plan.passes:
             self.traces, self._passed = [], set()
-        self.schedule.start_spot_audit(context.run.backwards, passes)
+        self.schedule.start_spot_audit(passes)
         self.replan(context)
 
     def on_backward_end(self, event: BackwardEnd, context: Context) -> None:

@@ -10,11 +10,11 @@ from hyperhooks.rules.verdicts import Wait
 from hyperhooks.trace import Parameter
 
 FIRST_PASSES = 8
-_TRACED_PASSES = 2
+_MOST_TRACED_PASSES = 3
 _FIRST_STEPS, _PASSES_OF_FIRST_STEPS = 6, 256
 _MOST_TRACES_ON_REQUEST = 16
-_SHORTEST_GAP = 200
-"""In backward passes. A spot audit costs under one step, so its mean cost stays under 0.5%."""
+_SHORTEST_GAP = 256
+"""In backward passes. A spot audit costs about one step at most, so its mean cost stays under 0.5%."""
 
 
 @dataclass
@@ -39,17 +39,18 @@ class Schedule:
         self.plan = Plan()
         self.is_spot_audit = False
         self._passes_left = self._traces_left = self._requests_left = 0
-        self._last_step = self._last_pass = self.next_spot_audit = self._spot_began = 0
+        self._last_step = self._last_pass = self.next_spot_audit = self._spot_passes = 0
 
-    def start_audit(self, steps: int, passes: int) -> None:
+    def start_audit(self, steps: int, passes: int, optimizers: int) -> None:
+        """One pass is traced in full for each optimizer, and more only if a rule asks for them."""
         self.is_spot_audit = False
-        self._passes_left, self._traces_left = FIRST_PASSES, _TRACED_PASSES
+        self._passes_left, self._traces_left = FIRST_PASSES, min(max(optimizers, 1), _MOST_TRACED_PASSES)
         self._last_step, self._last_pass = steps + _FIRST_STEPS, passes + _PASSES_OF_FIRST_STEPS
         self._requests_left, self.next_spot_audit = _MOST_TRACES_ON_REQUEST, passes + _SHORTEST_GAP
 
-    def start_spot_audit(self, passes: int, count: int) -> None:
+    def start_spot_audit(self, count: int) -> None:
         if not self.plan.passes:
-            self.is_spot_audit, self._spot_began = True, passes
+            self.is_spot_audit, self._spot_passes = True, 0
         self._passes_left, self._traces_left = max(self._passes_left, count), max(self._traces_left, count)
 
     def in_first_steps(self, steps: int, passes: int) -> bool:
@@ -60,7 +61,8 @@ class Schedule:
         self._passes_left, self._traces_left = max(self._passes_left - 1, 0), max(self._traces_left - 1, 0)
         if self.is_spot_audit and self.plan.passes:
             # One that took several passes is paid for by a longer gap.
-            gap = max(_SHORTEST_GAP * (passes - self._spot_began), 4 * math.isqrt(passes))
+            self._spot_passes += 1
+            gap = max(_SHORTEST_GAP * self._spot_passes, 4 * math.isqrt(passes))
             self.next_spot_audit = passes + gap
         elif self.plan.passes:
             self.next_spot_audit = passes + _SHORTEST_GAP

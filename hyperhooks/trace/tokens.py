@@ -73,7 +73,8 @@ def _is_text(trace: Trace, ids: np.ndarray) -> bool:
     declared = map(trace.transformers_argument, ("input_ids", "decoder_input_ids"))
     if any(other is not None and np.array_equal(ids, other) for other in declared):
         return True
-    return len(np.unique(ids)) > 2 and not is_positional(ids) and not is_positional(ids.T)
+    has_three_values = bool(((ids > ids.min()) & (ids < ids.max())).any())
+    return has_three_values and not is_positional(ids) and not is_positional(ids.T)
 
 
 @once_per_trace

@@ -16,12 +16,15 @@ from hyperhooks.events import Hook, TrainerFacts
 from hyperhooks.events.ending import is_failure, is_interactive, status_after
 from hyperhooks.events.model import unwrap
 from hyperhooks.findings import NO_TRAINING, Check, Finding, Lapse, TrainingFault, Verdict, verdict_of
+from hyperhooks.rules import Rule
 from hyperhooks.runtime.updates import inner_optimizer
 from hyperhooks.wiring import session as sessions
 from hyperhooks.wiring.exit_status import fail_at_exit
 from hyperhooks.wiring.older_optimizers import OlderOptimizers
 from hyperhooks.wiring.session import Session
 from hyperhooks.wiring.settings import Choice, load_settings
+
+Plugin = Rule | Hook | type[Hook] | str | os.PathLike[str]
 
 _attachments: list[Attachment] = []
 
@@ -120,14 +123,16 @@ def attach(
     optimizer: Optimizer | Iterable[Optimizer] | None = None,
     hooks: Hook | Iterable[Hook] | None = None,
     *,
+    plugins: Plugin | Iterable[Plugin] | None = None,
     config: Choice = None,
     strict: bool | str | None = None,
     dir: str | os.PathLike[str] | None = None,
 ) -> Attachment:
     """Watch these models and optimizers; with no model, all that the process trains.
 
-    `hooks` take the place of the default hooks. `config` is what `HYPERHOOKS` takes, or a mapping of
-    config keys. Use the result in a `with` block, or leave it open until `close()` or the process's end.
+    `hooks` take the place of the default hooks, while `plugins` are added to them. `config` is what
+    `HYPERHOOKS` takes, or a mapping of config keys. Use the result in a `with` block, or leave it open until
+    `close()` or the process's end.
     """
     models = _each(model, Module, "`model`")
     optimizers = [inner_optimizer(item) for item in _each(optimizer, Optimizer, "`optimizer`")]
@@ -135,6 +140,8 @@ def attach(
     if switch() == "0":
         return Attachment(None, [], set())
     settings = load_settings(config, strict=strict, dir=dir)
+    added = load_settings({"plugins": plugins}).plugins
+    settings = settings.model_copy(update={"plugins": [*settings.plugins, *added]})
     kinds = {type(unwrap(item)).__name__ for item in models}
     for earlier in [earlier for earlier in reversed(_attachments) if earlier._is_superseded(kinds)]:
         try:

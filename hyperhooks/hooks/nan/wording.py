@@ -157,7 +157,7 @@ def _facts(taint: Taint) -> dict[str, Any]:
         facts.update(node=place.node, backward_operator=place.operator)
     if site is not None:
         facts.update(module=site.module, source=site.lines.nearest, own_source=site.lines.own)
-        facts["in_loss_code"] = site.module == LOSS_CODE
+        facts.update(in_loss_code=site.module == LOSS_CODE, root=site.root.name)
     return facts
 
 

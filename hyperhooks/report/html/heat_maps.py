@@ -86,7 +86,7 @@ def _first_bad_cell(survey: Survey, labels: Labels) -> BadCell | None:
         for prefix in ancestry(tensor.name):
             inside.setdefault(prefix, set()).add(index)
     for finding in sorted(alarms, key=lambda item: item.severity != "error"):
-        root, members = finding.facts.get("root"), inside.get(finding.owner_fqn or "", ())
+        root, members = finding.facts.get("root"), inside.get(finding.name_in_model, ())
         if tensors := {index for index in members if root in (None, survey.catalog.tensors[index].root)}:
             text = cells.short(f"step {finding.step:,}, {finding.owner_fqn}, named by {finding.code}", 400)
             found.append(BadCell(finding.step or 0, tensors, text))

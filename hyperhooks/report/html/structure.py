@@ -94,7 +94,7 @@ def _choose_nodes(tree: ModuleTree, run: Run) -> None:
     owners: dict[str, list[str]] = {}
     for finding in run.findings:
         if finding.is_alarm and finding.owner_fqn:
-            owners.setdefault(finding.owner_fqn, []).append(finding.code)
+            owners.setdefault(finding.name_in_model, []).append(finding.code)
     above_faults = {prefix for owner in owners for prefix in list(ancestry(owner))[:-1]}
     by_depth = sorted(nodes, key=lambda node: node.depth)
     closed_from = by_depth[_FIRST_SHOWN].depth - 1 if by_depth[_FIRST_SHOWN:] else math.inf

@@ -1,0 +1,133 @@
+"""The names that the examples in the rules' docstrings use."""
+
+import copy
+
+import torch
+from data_runs import FILL, PICTURE, START, STOP, VOCABULARY, llava, padded, pretrained, text
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, TensorDataset
+
+STEPS = 12
+
+
+class Classifier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 8))
+        self.dropout = nn.Dropout(0.1)
+        self.head = nn.Linear(8, 3)
+
+    def forward(self, x):
+        return self.head(self.dropout(self.encoder(x)))
+
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(VOCABULARY, 8, padding_idx=FILL)
+        self.attention = nn.MultiheadAttention(8, 2, batch_first=True)
+
+    def forward(self, ids, mask):
+        x = self.embed(ids)
+        return self.attention(x, x, x, key_padding_mask=mask)[0]
+
+
+class Fusion(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words = nn.Linear(6, 4)
+        self.vision = nn.Sequential(nn.Flatten(), nn.Linear(48, 4))
+
+    def forward(self, text, image=None):
+        return self.words(text) + (0 if image is None else self.vision(image))
+
+
+_MODELS = {
+    "llama": lambda: pretrained("Llama"),
+    "llava": llava,
+    "encoder": Encoder,
+    "fusion": Fusion,
+    "model": Classifier,
+}
+
+
+def rows(count):
+    x = torch.randn(count, 6)
+    return x, x[:, :3].argmax(1)
+
+
+def stage(source):
+    """Only the model that an example names is made, so that no other is left untrained."""
+    name = next((name for name in _MODELS if f"{name}(" in source or f"{name}." in source), "model")
+    name = "model" if "model" in source.split("(")[1] or "model.encoder" in source else name
+    model = _MODELS[name]()
+    x, y = rows(8)
+    ids, mask = padded(end=STOP)
+    ids[-1, 0] = VOCABULARY - 1
+    captions = text().index_fill(1, torch.arange(4), PICTURE)
+
+    def train(model, loss=None, batches=None, optimizer=None, scaler=None, after_step=None):
+        optimizer = optimizer or torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 1e-2)
+        scaler = scaler or torch.amp.GradScaler("cpu", enabled=False)
+        for batch in [()] * STEPS if batches is None else ((batch,) for batch in batches):
+            optimizer.zero_grad()
+            scaler.scale(loss(*batch) if loss else F.cross_entropy(model(x), y)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            if after_step:
+                after_step()
+        return model
+
+    @torch.no_grad()
+    def validate(model):
+        for held_out, _ in DataLoader(TensorDataset(*rows(32)), 8):
+            model(held_out)
+
+    names = {
+        name: model,
+        "x": x,
+        "y": y,
+        "ids": ids,
+        "mask": mask,
+        "labels": ids.masked_fill(mask == 0, -100),
+        "restarting": (torch.arange(ids.shape[1]) % 7).expand_as(ids),
+        "captions": captions,
+        "caption_labels": captions.masked_fill(captions == PICTURE, -100),
+        "images": torch.randn(len(captions), 3, 8, 8),
+        "examples": [{"text": torch.randn(6), "image": torch.randn(3, 4, 4)} for _ in range(4 * STEPS)],
+        "loader": DataLoader(TensorDataset(*rows(8 * STEPS)), 8),
+        "scaler": torch.amp.GradScaler("cpu"),
+        "train": train,
+        "validate": validate,
+        "PAD": FILL,
+        "BOS": START,
+        "EOS": STOP,
+        "IMAGE": PICTURE,
+        "torch": torch,
+        "nn": nn,
+        "F": F,
+        "copy": copy,
+        "Adam": torch.optim.Adam,
+        "LambdaLR": torch.optim.lr_scheduler.LambdaLR,
+        "clip_grad_norm_": nn.utils.clip_grad_norm_,
+        "DataLoader": DataLoader,
+    }
+    if "get_peft_model" in source:
+        import peft
+
+        names |= {"get_peft_model": peft.get_peft_model, "LoraConfig": peft.LoraConfig}
+    if "train(" not in source.replace(".train(", "") or "optimizer=optimizer" in source:
+        names["optimizer"] = torch.optim.Adam(model.parameters(), 1e-2)
+    return names
+
+
+def perform(source):
+    """An example is a whole run if it calls `train`, and otherwise a step, or only that step's loss."""
+    names = stage(source)
+    if "train(" in source.replace(".train(", ""):
+        return exec(source, names)
+    if ".backward(" not in source:
+        source += "\noptimizer.zero_grad()\nloss.backward()\noptimizer.step()"
+    for _ in range(STEPS):
+        exec(source, dict(names))
