@@ -90,9 +90,8 @@ class BatchRecorder(Hook):
                 self._bounds[name] = min(low, new[0]), max(high, new[1])
                 if new[0] < 0 <= low or any(high < size <= new[1] for size in self.table_sizes):
                     self._alerts += 1
-                    ahead = (
-                        context.run.trainer and context.run.trainer.accumulation
-                    ) or 1  # loaders run ahead
+                    trainer = context.run.trainer
+                    ahead = (trainer and trainer.accumulation) or 1  # loaders run ahead
                     self._runner.start_spot_audit(context, passes=2 + ahead)
 
     def _peek(self, dataset: Any) -> None:

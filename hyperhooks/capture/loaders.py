@@ -158,8 +158,6 @@ class LoaderRecorder(Hook):
         for watch in fresh:
             record = watch.record
             record.draws[-1].one_off |= watch.iterator is not None and watch.iterator() is None
-            record.model_inputs, record.is_only_source = (
-                self._model_inputs,
-                self._loaders == 1 and not self._evaluates,
-            )
+            record.model_inputs = self._model_inputs
+            record.is_only_source = self._loaders == 1 and not self._evaluates
             self._runner.judge(context, loader=record)

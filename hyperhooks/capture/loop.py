@@ -44,9 +44,6 @@ from hyperhooks.tensors.samples import sample
 from hyperhooks.trace import Backward, Clipping, Optimizer, Update
 from hyperhooks.trace.loop import Forward, Mark, Norms
 
-_UNUSUAL_ALWAYS_JUDGED, _UNUSUAL_GAP = 40, 32
-"""A rate of zero or eval mode may be meant and last for the whole run. Then few updates are judged."""
-
 
 class LoopRecorder(Hook):
     optional = ("on_unscale", "on_state_saved", "on_weights_loaded")
@@ -60,9 +57,8 @@ class LoopRecorder(Hook):
         self._forwards: dict[Call, Forward] = {}
         self._modes: dict[tuple[Root, bool], Forward] = {}
         self._versions: dict[Optimizer, list[int | None]] = {}
-        self._has_gradients = self._has_changed = self._is_unusual = False
+        self._has_gradients = self._has_changed = self._in_eval_mode = False
         self._audited_step = self._weights_step = -1
-        self._unusual_updates = self._usual_updates = 0
 
     def on_wake(self, event: Wake, context: Context) -> None:
         self._modes.clear()
@@ -106,10 +102,8 @@ class LoopRecorder(Hook):
             row.source = source_line(own_code=True)
             row.stack = hash(tuple((frame.f_code, frame.f_lasti) for frame in frames()))
         if self._takes_norms():
-            row.before, row.scale_by_hand = (
-                self._read_norms(run),
-                None if event.scaled else scale_by_hand(event.loss),
-            )
+            row.before = self._read_norms(run)
+            row.scale_by_hand = None if event.scaled else scale_by_hand(event.loss)
 
     def on_backward_end(self, event: BackwardEnd, context: Context) -> None:
         run, row, plan = context.run, self._backward, self._runner.schedule.plan
@@ -153,7 +147,7 @@ class LoopRecorder(Hook):
             root = event.norms.parameters[0].root
             if not getattr(root.module, "training", True) or self._runner.schedule.plan.models:
                 row.forwards = [self._forward(root, getattr(root.module, "training", True))]
-        self._is_unusual |= any("" in forward.eval_layers for forward in row.forwards)
+        self._in_eval_mode |= any("" in forward.eval_layers for forward in row.forwards)
 
     def _count_idle_passes(self, run: RunState) -> bool:
         """True if an optimizer that has never stepped is due for a look."""
@@ -175,9 +169,8 @@ class LoopRecorder(Hook):
         for optimizer, record in self._live_optimizers(run):
             record.has_stepped = bool(run.optimizers[optimizer].updates)
         for parameter in filter(None, map(self._models.parameters.get, fed)):
-            parameter.first_gradient = (
-                run.step if parameter.first_gradient is None else parameter.first_gradient
-            )
+            if parameter.first_gradient is None:
+                parameter.first_gradient = run.step
 
     def _note_norms(self, event: BackwardEnd, row: Backward, run: RunState) -> None:
         row.scale, parameters = event.norms.loss_scale, self._models.parameters
@@ -202,12 +195,8 @@ class LoopRecorder(Hook):
             source = source_line(own_code=True)
             row = Clipping(event.limit, event.step, source=source, scaled=event.scaled, is_empty=not clipped)
             for optimizer, record in self._live_optimizers(context.run):
-                pairs = [
-                    (t, p)
-                    for t, p in zip(held_by(optimizer), record.parameters, strict=False)
-                    if id(t) in clipped
-                ]
-                row.parameters.update({p: gradient_of(t) is not None for t, p in pairs})
+                pairs = zip(held_by(optimizer), record.parameters, strict=False)
+                row.parameters.update({p: gradient_of(t) is not None for t, p in pairs if id(t) in clipped})
             if event.total_norm is None:
                 row.before = self._read_norms(context.run)
             else:
@@ -271,10 +260,10 @@ class LoopRecorder(Hook):
     def _judge(self, row: Update, context: Context) -> None:
         runner, run = self._runner, context.run
         self._log.add_update(row)
-        is_audited = row.step == self._audited_step or runner.schedule.in_first_steps(
-            run.steps - 1, run.backwards
-        )
-        is_due = self._is_unusual_and_due(row) or is_audited
+        is_unusual = self._in_eval_mode or row.skipped or not row.has_gradients or 0 in row.rates
+        self._in_eval_mode = False
+        is_due = runner.schedule.count_update(is_unusual) or row.step == self._audited_step
+        is_due |= runner.schedule.in_first_steps(run.steps - 1, run.backwards)
         if not (is_due or runner.questions):
             return
         if is_due and not runner.schedule.plan.models:
@@ -298,24 +287,11 @@ class LoopRecorder(Hook):
         self._runner.judge(context, None, only_open, log=self._log)
         self._runner.replan(context)
 
-    def _is_unusual_and_due(self, row: Update) -> bool:
-        is_unusual, self._is_unusual = (
-            self._is_unusual or row.skipped or not row.has_gradients or 0 in row.rates,
-            False,
-        )
-        self._usual_updates = 0 if is_unusual else self._usual_updates + 1
-        self._unusual_updates = (
-            0 if self._usual_updates > _UNUSUAL_GAP else self._unusual_updates + is_unusual
-        )
-        return is_unusual and (
-            self._unusual_updates <= _UNUSUAL_ALWAYS_JUDGED or not self._unusual_updates % _UNUSUAL_GAP
-        )
-
     def on_run_end(self, event: RunEnd, context: Context) -> None:
         log = self._log
         # In a notebook too, an error may have come between backward and the step.
         log.ended, log.crashed = True, is_failure(ending_error() or getattr(sys, "last_value", None))
-        log.steps = context.run.steps if log.steps else 0  # the end closes a step that had no update
+        log.steps = context.run.steps
         if log.rows:
             self._weights.read(self._runner.schedule.plan.weights)
             for record in [record for record in log.optimizers if record.updates]:

@@ -97,13 +97,10 @@ class ModelRecords:
             layer = Layer(name, type(module).__name__, module.training, not child_table(module))
             if name in earlier and earlier[name].kind == layer.kind:
                 layer = earlier[name]
-            layer.dropout = (
-                str(layer)
-                if _has_dropout(module)
-                else layer.dropout
-                if "at " in (layer.dropout or "")
-                else None
-            )
+            if _has_dropout(module):
+                layer.dropout = str(layer)
+            elif layer.dropout == str(layer):
+                layer.dropout = None
             layer.batch_first = vars(module).get("batch_first")
             if "track_running_stats" in vars(module) and buffer_table(module).get("running_mean") is not None:
                 layer.running_mean = layer.running_mean or Parameter(
@@ -121,10 +118,8 @@ class ModelRecords:
             if (tensor := param.tensor) is not None:
                 model.parameters.append(_describe(parameter, tensor))
         if (config := config_in(root)) is not None:
-            model.model_type, model.holds_several_models = (
-                str(config.model_type),
-                "config" not in vars(root.module),
-            )
+            model.model_type = str(config.model_type)
+            model.holds_several_models = "config" not in vars(root.module)
             has_head = any(
                 vars(m).get("loss_type") == "ForCausalLM" or "lm_head" in child_table(m)
                 for _, m in root.named_modules()

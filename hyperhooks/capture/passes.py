@@ -124,10 +124,8 @@ class PassRecorder(TracingHook):
         self._call = None
         if self.graph is None:
             return
-        outputs, calls = (
-            [tensor for _, tensor in flatten(event.output, 4) if is_dense(tensor)],
-            self.graph.trace.calls,
-        )
+        outputs = [tensor for _, tensor in flatten(event.output, 4) if is_dense(tensor)]
+        calls = self.graph.trace.calls
         if not calls:
             # The code up to the first training call is not traced.
             self.graph.unexplained += map(self.graph.op_of, outputs)
@@ -187,6 +185,7 @@ class PassRecorder(TracingHook):
             trace.has_gradient = event.norms.total > 0
         self._runner.judge(context, trace=trace)
         for check in self._runner.checks_of("lookup"):
-            context.blind(trace.hidden, check) if trace.hidden else context.skip(
-                "no lookup in a table was seen", check
-            )
+            if trace.hidden:
+                context.blind(trace.hidden, check)
+            else:
+                context.skip("no lookup in a table was seen", check)

@@ -15,6 +15,8 @@ _FIRST_STEPS, _PASSES_OF_FIRST_STEPS = 6, 256
 _MOST_TRACES_ON_REQUEST = 16
 _SHORTEST_GAP = 256
 """In backward passes. A spot audit costs about one step at most, so its mean cost stays under 0.5%."""
+_UNUSUAL_ALWAYS_JUDGED, _UNUSUAL_GAP = 40, 32
+"""A rate of zero or eval mode may be meant and last for the whole run. Then few updates are judged."""
 
 
 @dataclass
@@ -40,6 +42,7 @@ class Schedule:
         self.is_spot_audit = False
         self._passes_left = self._traces_left = self._requests_left = 0
         self._last_step = self._last_pass = self.next_spot_audit = self._spot_passes = 0
+        self._usual_updates = self._unusual_updates = 0
 
     def start_audit(self, steps: int, passes: int, optimizers: int) -> None:
         """One pass is traced in full for each optimizer, and more only if a rule asks for them."""
@@ -66,6 +69,15 @@ class Schedule:
             self.next_spot_audit = passes + gap
         elif self.plan.passes:
             self.next_spot_audit = passes + _SHORTEST_GAP
+
+    def count_update(self, is_unusual: bool) -> bool:
+        """True if it is unusual, and due to be judged for that."""
+        if not is_unusual:
+            self._usual_updates += 1
+            return False
+        self._unusual_updates = 1 if self._usual_updates > _UNUSUAL_GAP else self._unusual_updates + 1
+        self._usual_updates = 0
+        return self._unusual_updates <= _UNUSUAL_ALWAYS_JUDGED or not self._unusual_updates % _UNUSUAL_GAP
 
     def update_plan(self, waits: Iterable[Wait], wants_passes: bool, steps: int, passes: int) -> None:
         waits, first = [wait for wait in waits if not wait.patient], self.in_first_steps(steps, passes)

@@ -66,6 +66,8 @@ class WeightWitness:
         self._versions = writes_to(self.parameters)
 
     def moved(self) -> bool:
+        if any(param.tensor is None for param in self._samples):
+            return False  # the model is gone
         if any(type(param.tensor) is torch.Tensor and not param.tensor.is_leaf for param in self._samples):
             return False  # `functional_call` has put other weights in their place for one call
         return self._versions != writes_to(self.parameters) or any(

@@ -82,8 +82,6 @@ def _learns_without_mask(op: Op) -> bool:
     model = op.site.model
     if model is None or (model.model_type or "").startswith("siglip"):
         return True
-    part, is_one_model = (
-        model.part_of(op.site.module or ""),
-        model.model_type and not model.holds_several_models,
-    )
+    part = model.part_of(op.site.module or "")
+    is_one_model = model.model_type and not model.holds_several_models
     return not any(p.trainable for p in model.parameters if is_one_model or model.part_of(p.name) == part)

@@ -31,6 +31,8 @@ def gradient_is_always_zero(log: LoopLog, traces: list[Trace], final: bool) -> V
         features = model.encoder(x)
         loss = F.cross_entropy(model.head(features + (features.round() - features).detach()), y)
     """
+    if not log.steps:
+        return Skip("no weights were updated")
     zero, alive = ([p for p in log.fed if p.has_signal == signal] for signal in (False, True))
     # A single bias may cancel out, as a key's or a critic's last one does.
     if not any(parameter.is_matrix for parameter in zero):

@@ -33,10 +33,8 @@ def old_gradients_are_added_to(update: Update, log: LoopLog) -> Verdict:
         optimizer.step()
         optimizer.zero_grad()
     """
-    optimizer, passes = (
-        update.optimizer,
-        [row for row in log.audited_rows(update) if isinstance(row, Backward)],
-    )
+    optimizer = update.optimizer
+    passes = [row for row in log.audited_rows(update) if isinstance(row, Backward)]
     left = optimizer.updates[-2].after if len(optimizer.updates) > 1 else None
     if left is None or update.after is None or left.shape != update.after.shape or not passes:
         return Skip("no two updates in a row were audited")

@@ -23,7 +23,7 @@ def scaler_keeps_skipping(update: Update, log: LoopLog) -> Verdict:
 
     Bad:
 
-        train(model, lambda: (model(x).half() * 1e30).mean(), scaler=scaler)
+        train(model, lambda: (0 * model(x)).sqrt().mean(), scaler=scaler)
 
     Good:
 
