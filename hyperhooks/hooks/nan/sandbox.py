@@ -12,6 +12,7 @@ from hyperhooks._torch.modes import PassiveMode
 from hyperhooks._torch.operators import named_arguments, schema_of, written_arguments
 from hyperhooks._torch.tracing import never_compiled
 from hyperhooks.tensors.origins import ByStorage
+from hyperhooks.tensors.unwrap import storage_of
 
 _FILLS = {"rand_like": "uniform_", "randn_like": "normal_"}
 _NO_DROPOUT = {"dropout_p": 0.0, "dropout": 0.0, "train": False}
@@ -46,6 +47,8 @@ class Sandbox(PassiveMode):
 
     def share(self, tensor: Tensor) -> None:
         """Its memory is the run's. A write to it has happened in the real pass, and is left out here."""
+        if storage_of(tensor) is None:
+            raise TypeError("a tensor cannot be guarded against writes")
         self._shared.set(tensor, True)
 
     def is_shared(self, tensor: Any) -> bool:
