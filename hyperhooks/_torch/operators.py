@@ -61,13 +61,16 @@ def written_arguments(operator: Any) -> tuple[tuple[int, str], ...]:
 def is_torch_builtin(function: Any) -> bool:
     """Whether a function that a function mode was handed is torch's own, and talks to no other rank."""
     # A custom operator's kernel is the user's code.
-    if (namespace := getattr(function, "namespace", None) or _packet_namespace(function)) is not None:
+    if (namespace := namespace_of(function)) is not None:
         return bool(namespace == "aten")
     descriptor = getattr(function, "__self__", None) if function.__name__ == "__get__" else function
     home = str(getattr(getattr(descriptor, "__objclass__", descriptor), "__module__", ""))
     return home.partition(".")[0] == "torch" and not home.startswith(("torch.distributed", "torch._ops"))
 
 
-def _packet_namespace(function: Any) -> str | None:
+def namespace_of(function: Any) -> str | None:
+    """None for a function that is not one of `torch.ops`."""
+    if namespace := getattr(function, "namespace", None):
+        return str(namespace)
     home = str(getattr(function, "__module__", ""))
     return home.removeprefix("torch._ops.") if home.startswith("torch._ops.") else None

@@ -1,5 +1,6 @@
 """What hooks are told, and the class that they derive from. Nothing here imports torch."""
 
+from hyperhooks.events.compiled import CompiledCall
 from hyperhooks.events.hook import Detail, Hook
 from hyperhooks.events.loop import (
     AfterUpdate,
@@ -40,6 +41,7 @@ __all__ = [
     "BeforeUpdate",
     "Call",
     "Clip",
+    "CompiledCall",
     "Detail",
     "Event",
     "FinalGradients",

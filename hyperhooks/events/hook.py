@@ -21,6 +21,8 @@ class Detail(Flag):
     """`TorchCall` comes from inside the model too."""
     AFTER_BACKWARD = auto()
     """Function events go on after backward, up to the next batch or update."""
+    COMPILED = auto()
+    """The other events come from inside compiled code too, which is recomputed for that."""
 
 
 DETAIL_OF_HANDLER = {
@@ -30,6 +32,7 @@ DETAIL_OF_HANDLER = {
     "on_function_call": Detail.FUNCTIONS,
     "on_function_return": Detail.FUNCTIONS,
     "on_operator": Detail.OPERATORS,
+    "on_compiled_call": Detail.COMPILED,
 }
 
 

@@ -48,12 +48,17 @@ def unwrap(module: Module) -> Module:
     return module
 
 
+def has_no_graph(module: Module) -> bool:
+    """Whether what runs inside this module is hidden, and cannot be recomputed either."""
+    if type(module).__name__ == "DataParallel":
+        return len(getattr(module, "device_ids", ())) > 1  # copies of the model run on other threads
+    return any(kind.__name__ == "ScriptModule" for kind in type(module).__mro__)
+
+
 def is_compiled(module: Module) -> bool:
     """Whether what runs inside this module is hidden in a graph."""
-    if any(kind.__name__ in ("ScriptModule", "OptimizedModule") for kind in type(module).__mro__):
+    if has_no_graph(module) or any(kind.__name__ == "OptimizedModule" for kind in type(module).__mro__):
         return True
-    if type(module).__name__ == "DataParallel" and len(getattr(module, "device_ids", ())) > 1:
-        return True  # as good as: copies of the model run on other threads
     return is_compiled_function(module.forward) or compiled_call(module) is not None
 
 
@@ -136,7 +141,7 @@ class Root:
         self.parameters: list[Param] = []
         self.nodes: dict[int, Node] = {}
         self.compiled: set[str] = set()
-        """The modules whose insides cannot be seen. The empty name stands for the whole model."""
+        """The modules whose insides can only be recomputed. The empty name stands for the whole model."""
         self._outline: list[int] = []
         self.trunk = ""
         """A shell that all parameters lie under, with its final dot."""

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torch.optim import Optimizer
 
+    from hyperhooks.events.compiled import Recomputation
     from hyperhooks.events.model import Root
     from hyperhooks.records import Contract
 
@@ -67,3 +68,5 @@ class RunState:
     )
     trainer: TrainerFacts | None = None
     contract: Contract | None = None
+    recomputation: Recomputation | None = None
+    """Set while the events come from our recomputation of a compiled graph."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -14,7 +15,7 @@ from torch.nn import Module
 from hyperhooks._torch.autograd import in_backward, in_function_forward, next_node_number
 from hyperhooks._torch.lookup import is_available
 from hyperhooks._torch.modules import has_parameters
-from hyperhooks._torch.tracing import current_transform, is_being_traced
+from hyperhooks._torch.tracing import DYNAMO, current_transform, is_being_traced
 from hyperhooks.events import (
     Call,
     Detail,
@@ -26,8 +27,9 @@ from hyperhooks.events import (
     RootFailure,
     RootReturn,
 )
+from hyperhooks.events.compiled import CompiledCall, Recomputation
 from hyperhooks.events.loop import RECOMPUTE, REPLAY, TRAIN
-from hyperhooks.events.model import Node, is_compiled
+from hyperhooks.events.model import Node, has_no_graph, is_compiled
 from hyperhooks.runtime.fields import call_fields, entry_fields
 from hyperhooks.runtime.lens import Lens
 from hyperhooks.runtime.output_gradients import OutputGradients
@@ -54,6 +56,7 @@ class Visit:
     first_node: int = 0
     announced: bool = False
     """Whether it has module events. A wrapper has none, since the module inside it has."""
+    compiled: bool = False
     call: Call | None = None
 
 
@@ -77,14 +80,34 @@ class Calls:
         self._detailed = self._wants_gradients = False
         self.training_detail = Detail.NONE
         """All that this step's training calls have given."""
+        self.looks_into_compiled = False
+        """Whether a hook may want the next compiled graph recomputed."""
+        self.in_compiled_code = self.sees_edges = False
+        self.graphs_run = 0
+
+    @property
+    def can_avoid_dynamo(self) -> bool:
+        """False if compiled code could meet a lens. That would cost one more compilation."""
+        return self.sees_edges or DYNAMO not in sys.modules
 
     def innermost(self) -> tuple[Root | None, str | None]:
         return (self.stack[-1].root, self.stack[-1].name) if self.stack else (None, None)
 
-    def enter(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Visit | None:
+    def current_pass(self) -> tuple[Mode | None, Detail, Root | None]:
+        """That of the running model or, in loss code, of the latest training call."""
+        if self.stack:
+            return self.stack[-1].mode, self._detail, self.stack[-1].root
+        calls = self._runtime.steps.calls
+        return (TRAIN, calls[-1].detail, calls[-1].root) if calls else (None, Detail.NONE, None)
+
+    def enter(
+        self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], from_compiled_code: bool
+    ) -> Visit | None:
         runtime = self._runtime
+        if from_compiled_code and not self.in_compiled_code:
+            return None  # a lens could not be kept away from it
         if not self.stack:
-            return self._enter_from_outside(module, args, kwargs)
+            return self._enter_from_outside(module, args, kwargs, from_compiled_code)
         if current_transform() is not None:
             return None
         outer = self.stack[-1]
@@ -96,13 +119,15 @@ class Calls:
             root, name = outer.root, f"{outer.name}.<{type(module).__name__}>".lstrip(".")
         else:
             root, name = node.root, node.name
+        if outer.compiled and root is outer.root and name == outer.name:
+            return None  # the compile wrapper has stood for it
         mode = RECOMPUTE if self.in_backward and outer.mode is not REPLAY and in_backward() else outer.mode
         parent = outer.name if outer.announced else outer.parent
         visit = Visit(root, name, module, mode, outer.micro, torch.is_grad_enabled(), parent)
         return self._open(visit, node, args, kwargs)
 
     def _enter_from_outside(
-        self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], from_compiled_code: bool
     ) -> Visit | None:
         runtime = self._runtime
         if is_being_traced():
@@ -110,9 +135,12 @@ class Calls:
         again = runtime.replaying or in_backward()
         node = runtime.models.node(module) if again else runtime.models.find(module)
         if node is None:
-            if not again and (is_compiled(module) or has_parameters(module)):
+            meets_lenses = is_compiled(module) and (has_no_graph(module) or not self.can_avoid_dynamo)
+            if not again and (meets_lenses or has_parameters(module)):
                 self.close_lenses()  # a mode could change its graph, or turn off a fused path
             return None
+        if from_compiled_code:
+            node.root.compiled.add(node.name)
         visit = Visit(node.root, node.name, module, Mode.REPLAY, runtime.run.micro, torch.is_grad_enabled())
         if runtime.replaying:
             self._set_detail(self._granted(node.root, Mode.REPLAY))
@@ -127,6 +155,20 @@ class Calls:
             for lens in self.lenses:
                 lens.enter(visit.mode, self._detail)
         return opened
+
+    def expect(self, module: Module, grad_enabled: bool) -> Detail:
+        """A graph that holds this model's call is about to run. Returns what hooks want of the call."""
+        runtime = self._runtime
+        if (node := runtime.models.find(module)) is None:
+            return Detail.NONE
+        node.root.compiled.add(node.name)
+        if not grad_enabled or (not module.training and node.root in runtime.steps.validates_with_grad):
+            if node.root.trained and not module.training:
+                runtime.steps.note_evaluation()
+            return self._granted(node.root, Mode.EVAL)
+        runtime.note_training_root(node.root)
+        runtime.steps.begin_pass()
+        return self._granted(node.root, TRAIN)
 
     def _call_root(self, visit: Visit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         runtime, steps, root = self._runtime, self._runtime.steps, visit.root
@@ -169,7 +211,7 @@ class Calls:
     def _granted(self, root: Root, mode: Mode) -> Detail:
         detail = self._runtime.dispatcher.ask(self._runtime.run.step, mode)
         if detail:
-            available = Detail.MODULES | Detail.OUTPUT_GRADIENTS
+            available = Detail.MODULES | Detail.OUTPUT_GRADIENTS | Detail.COMPILED
             for lens in self.lenses:
                 available |= lens.detail if mode is Mode.REPLAY else lens.grants(root, detail)
             detail &= available
@@ -179,10 +221,11 @@ class Calls:
         self._detail = detail
         self._detailed = bool(detail)
         self._wants_gradients = bool(detail & Detail.OUTPUT_GRADIENTS)
+        self.looks_into_compiled = Detail.COMPILED in detail or Detail.COMPILED in self.training_detail
 
     def _open(self, visit: Visit, node: Node | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Visit:
         runtime = self._runtime
-        compiled = node is not None and node.compiled and visit.mode is not REPLAY
+        compiled = visit.compiled = node is not None and node.compiled and visit.mode is not REPLAY
         detailed = self._detailed
         if _NUMBERS_NODES:
             visit.first_node = next_node_number()
@@ -200,7 +243,10 @@ class Calls:
                     )
                 )
         self.stack.append(visit)
-        self.blind = compiled or not detailed
+        self.blind = not detailed or (compiled and Detail.COMPILED not in self._detail)
+        if compiled and has_no_graph(visit.module):
+            self.blind = True
+            self.tell_hidden(f"what runs inside a {type(visit.module).__name__} cannot be seen")
         return visit
 
     def _pop(self, visit: Visit, failed: bool) -> None:
@@ -220,7 +266,7 @@ class Calls:
         if visit.announced:
             place = (visit.root, visit.name, visit.module, visit.count, visit.parent)
             runtime.emit(ModuleReturn(runtime.run.step, visit.micro, visit.mode, *place, output))
-            if self._wants_gradients:
+            if self._wants_gradients and runtime.run.recomputation is None:
                 self.gradients.listen(visit, output)
         module, visit.module = visit.module, None  # the graph keeps this visit, and must not keep the model
         if (call := visit.call) is not None:
@@ -246,8 +292,30 @@ class Calls:
             self.stack, self.blind, self.spans = outer[:3]
             self._set_detail(outer[3])
 
+    @contextlib.contextmanager
+    def recomputing(self, recomputation: Recomputation) -> Iterator[None]:
+        """The module calls in this block are those of a compiled graph."""
+        was_blind, self.looks_into_compiled = self.blind, True
+        self.set_in_compiled_code(True)  # a lens that is still on comes off
+        try:
+            with self._runtime.dispatcher.recomputing(recomputation):
+                yield
+        finally:
+            self.blind = was_blind
+
+    def set_in_compiled_code(self, inside: bool) -> None:
+        self.in_compiled_code = inside
+        for lens in self.lenses:
+            lens.at_edge()
+
+    def tell_hidden(self, reason: str) -> None:
+        """Code has run, or is about to, of which there is no graph to recompute."""
+        if self.looks_into_compiled and (mode := self.current_pass()[0]) in (TRAIN, Mode.EVAL):
+            stamp = self._runtime.steps.stamp(mode or TRAIN)
+            self._runtime.emit(CompiledCall(*stamp, *self.innermost(), (), (), (), reason))
+
     def start_step(self) -> None:
-        self.training_detail = Detail.NONE
+        self.training_detail, self.looks_into_compiled = Detail.NONE, False
         self.gradients.start_step()
 
     def begin_backward(self) -> None:

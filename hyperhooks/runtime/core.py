@@ -24,6 +24,7 @@ from hyperhooks.runtime.probes import (
     clipping,
     compiling,
     functions,
+    graphs,
     loaders,
     modules,
     optimizers,
@@ -35,7 +36,18 @@ from hyperhooks.runtime.steps import Steps
 from hyperhooks.runtime.unseen import UnseenSteps
 from hyperhooks.runtime.updates import Updates
 
-_PROBES = (modules, backward, optimizers, scaler, clipping, loaders, functions, saved_tensors, compiling)
+_PROBES = (
+    modules,
+    backward,
+    optimizers,
+    scaler,
+    clipping,
+    loaders,
+    functions,
+    saved_tensors,
+    compiling,
+    graphs,
+)
 
 
 class Runtime:

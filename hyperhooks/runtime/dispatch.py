@@ -14,12 +14,14 @@ from hyperhooks._torch.modes import dispatch_modes_set_aside, has_dispatch_modes
 from hyperhooks.collector import Collector
 from hyperhooks.collector.context import Context, Rerunner
 from hyperhooks.events import Detail, Event, Hook, Mode, RunEnd, Wake
+from hyperhooks.events.compiled import Recomputation
 from hyperhooks.events.hook import DETAIL_OF_HANDLER
 from hyperhooks.events.loop import REPLAY
 from hyperhooks.findings import TrainingFault
 
 Subscribers = list[tuple[Callable[[Any, Context], None], Context]]
 
+_ABOUT_THE_LOOP = ("on_wake", "on_step_start", "on_step_end", "on_after_update")
 _is_grad_enabled = torch.is_grad_enabled
 
 
@@ -78,6 +80,17 @@ class Dispatcher:
             self._contexts = outer
             self._forget_subscribers()
 
+    @contextlib.contextmanager
+    def recomputing(self, recomputation: Recomputation) -> Iterator[None]:
+        """Only the hooks that want `Detail.COMPILED` hear of recomputed tensors."""
+        self._collector.run.recomputation = recomputation
+        self._forget_subscribers()
+        try:
+            yield
+        finally:
+            self._collector.run.recomputation = None
+            self._forget_subscribers()
+
     def _forget_subscribers(self) -> None:
         self._subscribers = {}
 
@@ -110,8 +123,12 @@ class Dispatcher:
     def _listens(self, context: Context, handler: str, mode: Mode) -> bool:
         if context.asleep:
             return False
+        wanted = self._wanted[mode].get(context, Detail.NONE)
+        is_recomputed = self._collector.run.recomputation is not None and handler not in _ABOUT_THE_LOOP
+        if is_recomputed and Detail.COMPILED not in wanted:
+            return False
         if handler in DETAIL_OF_HANDLER:
-            return bool(DETAIL_OF_HANDLER[handler] & self._wanted[mode].get(context, Detail.NONE))
+            return bool(DETAIL_OF_HANDLER[handler] & wanted)
         return mode in context.hook.modes or mode is REPLAY or handler in ("on_wake", "on_step_start")
 
     def wake(self, event: Wake) -> None:

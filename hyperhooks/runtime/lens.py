@@ -18,6 +18,9 @@ class Lens:
     def leave(self, mode: Mode, failed: bool) -> None:
         """That call is over."""
 
+    def at_edge(self) -> None:
+        """Compiled code is entered or left; see `Calls.in_compiled_code`."""
+
     def before_backward(self) -> None:
         """The autograd engine is about to take over the modes that are on now."""
 

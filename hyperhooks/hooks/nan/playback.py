@@ -19,12 +19,12 @@ from hyperhooks.events import Hook, RunState
 from hyperhooks.events.operators import Operator, called_from
 from hyperhooks.hooks.nan.causes import Cause, NoOrigin, Origin, origin_of
 from hyperhooks.hooks.nan.entries import Entry, Kept, Link, Segment, rebuild
-from hyperhooks.hooks.nan.sandbox import Sandbox
 from hyperhooks.hooks.nan.tape import autocast_state, is_unchanged
 from hyperhooks.hooks.nan.tracer import Taint, Tracer
 from hyperhooks.hooks.nan.weights import spare_host_bytes
 from hyperhooks.tensors.nested import flatten
 from hyperhooks.tensors.raw import size_in_bytes
+from hyperhooks.tensors.sandbox import Sandbox
 from hyperhooks.tensors.unwrap import PLAIN_TYPES, readable, unobserved
 
 _SHARDING_WRAPPERS = {"FullyShardedDataParallel", "DeepSpeedEngine"}

@@ -6,27 +6,20 @@ backward, and so costs by the length of the loss code alone.
 
 from __future__ import annotations
 
-import contextlib
-import sys
 from collections.abc import Callable
-from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from hyperhooks._torch import Unavailable
 from hyperhooks._torch.autograd import in_backward, in_function_forward, is_checkpointing
 from hyperhooks._torch.modes import (
-    COMPILES_UNDER_MODES,
     function_modes,
     insists_on_bottom,
     require_function_modes,
     set_function_modes,
 )
 from hyperhooks._torch.tracing import (
-    DYNAMO,
-    ENTER_COMPILED_CODE,
     frame_callback,
     is_being_traced,
     is_compiling,
@@ -46,7 +39,7 @@ _MOST_TAPED_CALLS = 256
 _MOST_OVERRUNS = 8
 
 
-class _FunctionMode(TorchFunctionMode):
+class FunctionMode(TorchFunctionMode):
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self.is_on = False
@@ -126,18 +119,18 @@ class FunctionLens(Lens):
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._mode = _FunctionMode(runtime)
+        self._mode = FunctionMode(runtime)
         self._outer: list[Mode | None] = []
         self._awaits_backward = self._goes_on_after_backward = False
         self._overruns = 0
-        self._pauses_for_dynamo: bool | None = None
-        self._paused_by: FrameType | None = None
         self._has_torch_function = torch.overrides.has_torch_function
         self._hides_itself = False
 
     def grants(self, root: Root, wanted: Detail) -> Detail:
         if root.compiled:  # a tape with holes could not be played
-            return wanted & self.detail & ~Detail.TAPE if self._follow_dynamo() else Detail.NONE
+            return (
+                wanted & self.detail & ~Detail.TAPE if self._runtime.calls.can_avoid_dynamo else Detail.NONE
+            )
         return wanted & self.detail
 
     def enter(self, mode: Mode, granted: Detail) -> None:
@@ -163,10 +156,9 @@ class FunctionLens(Lens):
         self.close() if failed and mode is not Mode.REPLAY else self._switch()
 
     def _switch(self) -> None:
-        on = (self._mode.events_for is not None or self._mode.tapes) and self._paused_by is None
-        if on:
-            self._follow_dynamo()
-        self._mode.switch(on)
+        # Dynamo guards on the function modes that are on, so ours is off from the entry to the exit.
+        is_wanted = self._mode.events_for is not None or self._mode.tapes
+        self._mode.switch(is_wanted and not self._runtime.calls.in_compiled_code)
 
     def _hide(self, hide: bool) -> None:
         """Under any mode, attention in eval mode leaves its fused path, which gives other last bits."""
@@ -184,31 +176,7 @@ class FunctionLens(Lens):
         finally:
             set_function_modes(stack)
 
-    def _follow_dynamo(self) -> bool:
-        """False if compiled code could meet the mode. That would cost one more compilation."""
-        if self._pauses_for_dynamo is None and DYNAMO in sys.modules:
-            self._pauses_for_dynamo = False
-            with contextlib.suppress(Unavailable):
-                observe(self._runtime, *ENTER_COMPILED_CODE.place(), self._at_edge_of_compiled_code)
-                self._pauses_for_dynamo = True
-        return self._pauses_for_dynamo is not False
-
-    def _at_edge_of_compiled_code(self, callback: Any) -> None:
-        """Dynamo guards on the function modes that are on, so ours is off from the entry to the exit."""
-        if self._paused_by is None and (callback is None or in_backward()):
-            return
-        frame: Any = sys._getframe()
-        while frame.f_globals["__name__"].startswith("hyperhooks."):
-            frame = frame.f_back
-        if frame is self._paused_by:
-            self._paused_by = None
-        elif self._paused_by is None:
-            self._paused_by = frame if self._mode.is_on else None
-            for lens in (
-                () if self._runtime.calls.stack or COMPILES_UNDER_MODES else self._runtime.calls.lenses
-            ):
-                if lens is not self:
-                    lens.close()
+    def at_edge(self) -> None:
         self._switch()
         self._hide(self._mode.is_on and bool(self._outer))
 
@@ -220,7 +188,6 @@ class FunctionLens(Lens):
     def after_backward(self) -> None:
         self._mode.events_for = Mode.TRAIN if self._goes_on_after_backward else None
         self._mode.tapes = self._goes_on_after_backward = False
-        self._paused_by = None
         self._switch()
 
     def close(self) -> None:

@@ -40,8 +40,7 @@ def install(runtime: Runtime) -> None:
     @functools.wraps(original)
     @transparent
     def call(module: Module, /, *args: Any, **kwargs: Any) -> Any:
-        # The callback is set between the graphs of a compiled region.
-        if is_compiling() or runtime.busy or frame_callback() is not None:
+        if is_compiling() or runtime.busy:
             return original(module, *args, **kwargs)
         if calls.blind:
             if (spans := calls.spans) is None or get_ident() != runtime.thread:
@@ -53,7 +52,8 @@ def install(runtime: Runtime) -> None:
             return output
         if get_ident() != runtime.thread and not may_enter(module):
             return original(module, *args, **kwargs)
-        visit = shield(calls.enter, module, args, kwargs)
+        # The callback is set between the graphs of a compiled region.
+        visit = shield(calls.enter, module, args, kwargs, frame_callback() is not None)
         if visit is None:
             return original(module, *args, **kwargs)
         try:

@@ -19,7 +19,7 @@ from hyperhooks._torch.autograd import (
     running_node,
 )
 from hyperhooks._torch.lookup import require
-from hyperhooks._torch.modes import PassiveMode, require_dispatch_modes
+from hyperhooks._torch.modes import COMPILES_UNDER_MODES, PassiveMode, require_dispatch_modes
 from hyperhooks._torch.operators import (
     COLLECTIVE_NAMESPACES,
     VALUELESS,
@@ -81,7 +81,7 @@ def _copy(tensor: Tensor) -> Tensor | None:
         return None if values is None else values.clone()
 
 
-class _Watcher(PassiveMode):
+class OperatorWatcher(PassiveMode):
     def __init__(self, runtime: Runtime) -> None:
         super().__init__()
         self.runtime = runtime
@@ -184,13 +184,16 @@ class OperatorLens(Lens):
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._watcher = _Watcher(runtime)
+        self._watcher = OperatorWatcher(runtime)
         self._on = False
         self._outer: list[Mode | None] = []
         self._step: int | None = None
 
     def grants(self, root: Root, wanted: Detail) -> Detail:
-        return wanted & self.detail if self._runtime.replaying or not root.compiled else Detail.NONE
+        may_be_on = Detail.COMPILED in wanted and self._runtime.calls.can_avoid_dynamo
+        return (
+            wanted & self.detail if self._runtime.replaying or not root.compiled or may_be_on else Detail.NONE
+        )
 
     def enter(self, mode: Mode, granted: Detail) -> None:
         wanted = self.detail in granted
@@ -206,6 +209,9 @@ class OperatorLens(Lens):
         if mode is not Mode.REPLAY:
             outer = self._outer.pop() if self._outer else None
             self._switch(None if failed else self._watcher.mode if mode is Mode.TRAIN else outer)
+
+    def at_edge(self) -> None:
+        self._switch(self._watcher.mode)
 
     def before_backward(self) -> None:
         runtime = self._runtime
@@ -224,8 +230,11 @@ class OperatorLens(Lens):
 
     def _switch(self, mode: Mode | None) -> None:
         self._watcher.listen(mode)
-        if self._on or mode is not None:
-            self._on = mode is not None
+        calls = self._runtime.calls
+        # Where compiled code is recomputed, its operators must not come a second time.
+        stays_out = calls.in_compiled_code and (calls.looks_into_compiled or not COMPILES_UNDER_MODES)
+        if self._on or (mode is not None and not stays_out):
+            self._on = mode is not None and not stays_out
             self._watcher.switch(self._on)
 
 
@@ -240,7 +249,7 @@ def _try_out() -> None:
 def watching_replay(runtime: Runtime) -> contextlib.AbstractContextManager[None]:
     """A replay is seen whole, with its backward, by a watcher of its own."""
     _try_out()
-    watcher = _Watcher(runtime)
+    watcher = OperatorWatcher(runtime)
     watcher.listen(Mode.REPLAY)
     return watcher.on()
 

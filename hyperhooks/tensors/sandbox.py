@@ -72,12 +72,12 @@ class Sandbox(PassiveMode):
         if name in _PROBABILITIES and not bool(args[0].isfinite().all()):
             raise RuntimeError(f"{name} would refuse its input")
         for key in arguments.keys() & _changed_by(func):
-            arguments[key] = self._unshared(arguments[key])
+            arguments[key] = self._unshared(arguments[key], key)
         return self._draw(func, name, arguments) if is_random else _call(func, arguments)
 
-    def _unshared(self, value: Any) -> Any:
+    def _unshared(self, value: Any, name: str) -> Any:
         if isinstance(value, (list, tuple)):
-            return [self._unshared(item) for item in value]
+            return [self._unshared(item, name) for item in value]
         return value.clone() if self.is_shared(value) else value
 
     def _draw(self, operator: Any, name: str, arguments: dict[str, Any]) -> Any:

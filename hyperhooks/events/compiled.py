@@ -1,0 +1,58 @@
+"""What hooks are told of compiled code, if they want `Detail.COMPILED`.
+
+Just before a compiled graph runs, hyperhooks recomputes it node by node on the same inputs. That gives the
+module, function and operator events of eager code, during which `context.run.recomputation` is set.
+Their tensors have a `grad_fn`, but no gradient ever reaches them. `CompiledCall` follows the real call.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from hyperhooks.events.loop import Event
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from hyperhooks.events.model import Root
+    from hyperhooks.events.operators import Lines
+
+
+@dataclass(slots=True)
+class Recomputation:
+    real: set[int] = field(default_factory=set)
+    """The ids of the graph's inputs, which are the run's own tensors."""
+    has_drawn: bool = False
+    """A random operator has run. The compiled code may draw other numbers, and so get other values."""
+
+
+class GraphOutput(NamedTuple):
+    real: Tensor
+    recomputed: Tensor
+    """The object that the events carried. If it is large, its values are gone by now."""
+    samples: tuple[Tensor, Tensor] | None
+    """The same few elements of both, if random numbers have no part in them."""
+    module: str | None
+    """The innermost module that was running when it was made."""
+    lines: Lines
+
+
+@dataclass(frozen=True, slots=True)
+class CompiledCall(Event):
+    """A compiled graph has run, in a model or in the loss code after it."""
+
+    root: Root | None
+    name: str | None
+    """The innermost running module; None outside the model."""
+    inputs: Sequence[Any]
+    """Tensors, among them the parameters that it uses, and sizes."""
+    result: Sequence[Any]
+    outputs: Sequence[GraphOutput]
+    """The tensors in `result` that were recomputed."""
+    hidden: str | None
+    """Why the graph, or its rest from some node on, was not recomputed. If no graph is known, as for
+    TorchScript, there are no inputs and no result either."""
+    least_precise: Any = None
+    """The floating dtype with the fewest digits among those that the recomputation met."""

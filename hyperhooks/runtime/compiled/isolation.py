@@ -1,0 +1,100 @@
+"""The surroundings in which a graph can be recomputed without the run noticing."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyperhooks._torch.modes import dispatch_modes_set_aside, function_modes, set_function_modes
+from hyperhooks._torch.operators import schema_of
+from hyperhooks.events.compiled import Recomputation
+from hyperhooks.runtime.compiled.program import CannotRecompute
+from hyperhooks.tensors.sandbox import Sandbox
+
+_RATES = ("dropout_p", "dropout")
+
+
+class EarlySandbox(Sandbox):
+    """For running before the real call, so that a write cannot be left out as having happened."""
+
+    def __init__(self, recomputation: Recomputation) -> None:
+        super().__init__()
+        self._recomputation = recomputation
+
+    def generator(self, device: torch.device) -> torch.Generator:
+        """It starts as a copy of the global one, and so mostly draws what eager code would."""
+        if device not in self._generators:
+            is_cpu = device.type == "cpu"
+            state = torch.get_rng_state() if is_cpu else torch.get_device_module(device).get_rng_state(device)
+            super().generator(device).set_state(state)
+        return super().generator(device)
+
+    def _unshared(self, value: Any, name: str) -> Any:
+        if self.is_shared(value) and not name.startswith("running_"):
+            raise CannotRecompute("compiled code is not seen past a write to a tensor from outside it")
+        return super()._unshared(value, name)
+
+    def _draw(self, operator: Any, name: str, arguments: dict[str, Any]) -> Any:
+        # Attention counts as random even with no dropout.
+        rates = [item.name for item in schema_of(operator).arguments if item.name in _RATES]
+        self._recomputation.has_drawn |= not rates or bool(arguments.get(rates[0]))
+        arguments.pop("generator", None)
+        return super()._draw(operator, name, arguments)
+
+
+def _discard(tensor: Tensor) -> None:
+    return None
+
+
+def _never_unpacked(nothing: None) -> Tensor:
+    raise RuntimeError("a tensor that hyperhooks recomputed has no backward")
+
+
+@contextlib.contextmanager
+def isolated() -> Iterator[None]:
+    """None of the user's modes is on, autograd keeps no activation, and all is put back at the end."""
+    modes = function_modes()
+    set_function_modes([])
+    try:
+        with (
+            dispatch_modes_set_aside(),
+            torch.set_grad_enabled(torch.is_grad_enabled()),
+            _autocast_restored(),
+            torch.autograd.graph.saved_tensors_hooks(_discard, _never_unpacked),
+        ):
+            # The cache would keep casts of the weights, and hand them to the real pass.
+            torch.set_autocast_cache_enabled(False)
+            yield
+    finally:
+        set_function_modes(modes)
+
+
+def _autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return int(torch.autocast_decrement_nesting())
+
+
+@contextlib.contextmanager
+def _autocast_restored() -> Iterator[None]:
+    """A graph that stops half way leaves its `autocast` blocks open."""
+    accelerator = torch.accelerator.current_accelerator()
+    kinds = filter(
+        torch.amp.is_autocast_available, {"cpu", "cuda", accelerator.type if accelerator else "cpu"}
+    )
+    settings = [(kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in kinds]
+    caches, depth = torch.is_autocast_cache_enabled(), _autocast_depth()
+    try:
+        yield
+    finally:
+        for kind, enabled, dtype in settings:
+            torch.set_autocast_enabled(kind, enabled)
+            torch.set_autocast_dtype(kind, dtype)
+        torch.set_autocast_cache_enabled(caches)
+        while _autocast_depth() > depth:
+            torch.autocast_decrement_nesting()
+        while _autocast_depth() < depth:
+            torch.autocast_increment_nesting()
