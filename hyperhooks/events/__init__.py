@@ -1,5 +1,6 @@
 """What hooks are told, and the class that they derive from. Nothing here imports torch."""
 
+from hyperhooks.events.compiled import CompiledCall
 from hyperhooks.events.detail import Detail
 from hyperhooks.events.hook import Hook
 from hyperhooks.events.loop import (
@@ -41,6 +42,7 @@ __all__ = [
     "BeforeUpdate",
     "Call",
     "Clip",
+    "CompiledCall",
     "Detail",
     "Event",
     "FinalGradients",

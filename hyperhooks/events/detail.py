@@ -17,3 +17,5 @@ class Detail(Flag):
     """`TorchCall` comes from inside the model too."""
     AFTER_BACKWARD = auto()
     """Function events go on after backward, up to the next batch or update."""
+    COMPILED = auto()
+    """The other events come from inside compiled code too, which is recomputed for that."""

@@ -15,6 +15,7 @@ DETAIL_OF_HANDLER = {
     "on_function_call": Detail.FUNCTIONS,
     "on_function_return": Detail.FUNCTIONS,
     "on_operator": Detail.OPERATORS,
+    "on_compiled_call": Detail.COMPILED,
 }
 
 

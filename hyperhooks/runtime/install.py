@@ -8,6 +8,7 @@ from hyperhooks.runtime.probes import (
     clipping,
     compiling,
     functions,
+    graphs,
     loaders,
     modules,
     optimizers,
@@ -15,7 +16,18 @@ from hyperhooks.runtime.probes import (
     scaler,
 )
 
-_PROBES = (modules, backward, optimizers, scaler, clipping, loaders, functions, saved_tensors, compiling)
+_PROBES = (
+    modules,
+    backward,
+    optimizers,
+    scaler,
+    clipping,
+    loaders,
+    functions,
+    saved_tensors,
+    compiling,
+    graphs,
+)
 
 
 def install_probes(runtime: Runtime) -> None:

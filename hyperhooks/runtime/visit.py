@@ -23,4 +23,5 @@ class Visit:
     first_node: int = 0
     announced: bool = False
     """Whether it has module events. A wrapper has none, since the module inside it has."""
+    compiled: bool = False
     call: Call | None = None
