@@ -18,11 +18,6 @@ needs_torch_2_9 = pytest.mark.skipif(
     importlib.util.find_spec("torch") is not None and version("torch").startswith("2.8."),
     reason="torch 2.8 lacks DualPipeV, and its gloo sums where FSDP asks it to average",
 )
-needs_sight = pytest.mark.xfail(
-    raises=AssertionError,
-    strict=True,
-    reason="the check is skipped: it cannot see into compiled or fused code",
-)
 
 
 def clean_environment(**variables):

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from hyperhooks.capture.graph import COMPILED, GraphBuilder
+from hyperhooks.capture.graph import GraphBuilder
 from hyperhooks.capture.models import ModelRecords
 from hyperhooks.capture.tracing import TRACING, TracingHook
 from hyperhooks.collector.context import Context
@@ -73,9 +73,7 @@ class EvaluationRecorder(TracingHook):
             self._traces += 1
             counts[event.call.name] += 1
             self._models.read_modes(root)
-            self.graph = GraphBuilder(
-                Trace(traced=traced, hidden=COMPILED if root.compiled else None), self._models
-            )
+            self.graph = GraphBuilder(Trace(traced=traced), self._models)
             self._random_states = random_states({t.device for _, t in flatten((event.args, event.kwargs), 8)})
 
     def on_root_failure(self, event: Event, context: Context) -> None:

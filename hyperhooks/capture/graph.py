@@ -26,18 +26,20 @@ from hyperhooks._torch.modules import child_table, parameter_table, parameters_i
 from hyperhooks._torch.tensors import base_of
 from hyperhooks.capture.attention import ATTENTION_READERS
 from hyperhooks.capture.facts import READERS
+from hyperhooks.capture.loss_weights import LossWeights
 from hyperhooks.capture.models import ModelRecords
 from hyperhooks.capture.nodes import op_of_node
-from hyperhooks.capture.values import plain, shape_of
+from hyperhooks.capture.values import shape_of
 from hyperhooks.events import FunctionCall, Root
+from hyperhooks.events.compiled import CompiledCall, Recomputation
 from hyperhooks.events.model import is_compiled
 from hyperhooks.events.operators import calling_lines
 from hyperhooks.tensors.nested import flatten
 from hyperhooks.tensors.origins import ByTensor
 from hyperhooks.trace import Field, Op, Site, Trace
-from hyperhooks.trace.ops import OPAQUE, Targets
+from hyperhooks.trace.ops import OPAQUE
 
-COMPILED = "the model is compiled; run its first steps with TORCHDYNAMO_DISABLE=1 to check this"
+COMPILED = "compiled code was not recomputed in this pass"
 _MOST_OPS, _MOST_UNTRACED_NODES = 50_000, 150
 _MOST_ATTENTION_OPS, _ATTENTION_OPS_PER_LOOKUP = 24, 4
 _SETTINGS = frozenset({bool, int, float, str, type(None)})
@@ -84,7 +86,7 @@ class GraphBuilder:
         self._running: tuple[FunctionCall, Op, int] | None = None
         self._module: Module | None = None
         self._attention_left, self._attention_total = _ATTENTION_OPS_PER_LOOKUP, _MOST_ATTENTION_OPS
-        self._loss_gradients: list[tuple[Targets, list[Any]]] = []
+        self.loss_weights = LossWeights()
 
     def note_field(self, tensor: Tensor, field: Field) -> None:
         op = self.op_of(tensor)
@@ -151,8 +153,8 @@ class GraphBuilder:
                     node, [made[n] for n in node_inputs(node) if n in made]
                 )
                 self.trace.ops.append(op)
-                self._follow_weights(op, node)
-                self.trace.hidden = COMPILED if op.name == OPAQUE else self.trace.hidden
+                self.loss_weights.follow(op, node)
+                self.trace.hidden = self.trace.hidden or (COMPILED if op.name == OPAQUE else None)
             made[node] = op
         op = made[tensor.grad_fn]
         if op.name in ("function", OPAQUE):  # it may have several results
@@ -226,7 +228,7 @@ class GraphBuilder:
         if op.lookup is not None and self._on_lookup is not None:
             self._on_lookup(op)
 
-    def finish(self, call: FunctionCall, result: Any) -> None:
+    def finish(self, call: FunctionCall, result: Any, recomputation: Recomputation | None) -> None:
         if self._running is None or self._running[0] is not call:
             self.begin(call)  # a property is told only afterwards
         running, self._running = self._running, None
@@ -245,18 +247,19 @@ class GraphBuilder:
             if op.needs_grad and not index:
                 self._first_nodes.append(first_node)
                 self._node_ranges.append((next_node_number(), op))
-            if (call.args and tensor is call.args[0]) or op.targets is not None:
-                self._note_base(op, tensor)
+            if op.targets is not None:
+                # A view that is changed in place later leaves its own node out of the graph.
+                base = base_of(tensor)
+                self.loss_weights.follow(op, (tensor if base is None else base).grad_fn, recomputation)
+            elif call.args and tensor is call.args[0]:
+                self._note_write(op, base_of(tensor))
         if not results:
             self._note_escape(op, result)
 
-    def _note_base(self, op: Op, tensor: Tensor) -> None:
-        base = base_of(tensor)
-        if op.targets is not None:
-            # A view that is changed in place later leaves its own node out of the graph.
-            self._follow_weights(op, (tensor if base is None else base).grad_fn)
-        elif base is not None and len(op.inputs) > 1 and not issubclass(type(base), torch.nn.Parameter):
-            written = [*filter(None, [self._ops.get(base)]), op]  # it was written through a view
+    def _note_write(self, op: Op, base: Tensor | None) -> None:
+        """What is written to a view is written to its base."""
+        if base is not None and len(op.inputs) > 1 and not issubclass(type(base), torch.nn.Parameter):
+            written = [*filter(None, [self._ops.get(base)]), op]
             self._add(Op("setitem", written, needs_grad=base.grad_fn is not None, site=op.site), base)
 
     def _note_escape(self, op: Op, result: Any) -> None:
@@ -294,23 +297,23 @@ class GraphBuilder:
                     tensor,
                 )
 
-    def _follow_weights(self, op: Op, node: Node | None) -> None:
-        """Backward will show which terms of an unreduced loss count."""
-        if op.targets is not None and op.shape and node is not None:
-            gradients: list[Any] = []
-            node.register_prehook(gradients.extend)
-            self._loss_gradients.append((op.targets, gradients))
+    def join_compiled(self, call: CompiledCall) -> None:
+        """The real results of a compiled graph take the places of the recomputed ones."""
+        self.loss_weights.follow_outputs(call)
+        made: dict[Node, list[Op]] = {}
+        for real, recomputed, *_ in call.outputs:
+            op = self.op_of(recomputed)
+            if not issubclass(type(real), torch.nn.Parameter):
+                self._ops.set(real, op)
+            if real.grad_fn is not None and self.traced_op(real.grad_fn) is None:
+                made.setdefault(real.grad_fn, []).append(op)
+        for node, ops in made.items():
+            self.trace.ops.append(alias := Op("alias", ops, ops[0].shape, traced=False))
+            self._node_ops[node_number(node)] = alias
+        if self.trace.recomputed and any(type(x) is Tensor and self._ops.get(x) is None for x in call.inputs):
+            self._use(list(self._unused_fields))  # the eager code between two graphs is not traced
+        self.trace.hidden, self.trace.recomputed = self.trace.hidden or call.hidden, True
 
     def end_forward(self, losses: list[Tensor]) -> None:
         self.trace.losses = [self.op_of(tensor) for tensor in losses]
         self._ops, self._parameter_ops, self._running, self._module = ByTensor(), {}, None, None
-
-    def end_backward(self) -> None:
-        for targets, gradients in self._loss_gradients:
-            gradient = plain(gradients[0]) if gradients else None
-            if gradient is not None and gradient.numel() == targets.values.size:
-                weighted = ((gradient != 0) & gradient.isfinite()).flatten().cpu().numpy()
-                targets.weighted_out = bool((targets.counted & ~weighted).any())
-                targets.counted &= weighted
-            gradients.clear()
-        self._loss_gradients = []

@@ -110,7 +110,6 @@ class PassRecorder(TracingHook):
             call.root if call.doubtful and (not trace.calls or self._only_doubtful) else None
         )
         trace.traced &= traced
-        trace.hidden = COMPILED if call.root.compiled else trace.hidden
         if len(trace.calls) < _MOST_RECORDED_CALLS:
             trace.calls.append(read_call(event, self._models.model_of(call.root, called=True), self.graph))
         self.graph.unexplained = []
@@ -177,8 +176,9 @@ class PassRecorder(TracingHook):
         if (graph := self._latest) is None:
             return
         self.open_modules.clear()
-        graph.end_backward()
         trace = graph.trace
+        graph.loss_weights.apply(trace)
+        self._runner.schedule.traces_every_pass |= trace.recomputed
         trace.strays = self._strays.find(context.run)
         if not trace.has_counted_labels and event.norms.readable:
             trace.loss_is_nan = math.isnan(event.norms.loss or 0)

@@ -6,9 +6,18 @@ from typing import Any
 
 from hyperhooks.capture.graph import GraphBuilder
 from hyperhooks.collector.context import Context
-from hyperhooks.events import Detail, FunctionCall, FunctionReturn, Hook, Mode, ModuleCall, ModuleReturn
+from hyperhooks.events import (
+    CompiledCall,
+    Detail,
+    FunctionCall,
+    FunctionReturn,
+    Hook,
+    Mode,
+    ModuleCall,
+    ModuleReturn,
+)
 
-TRACING = Detail.FUNCTIONS | Detail.MODULES
+TRACING = Detail.FUNCTIONS | Detail.MODULES | Detail.COMPILED
 
 
 class TracingHook(Hook):
@@ -27,7 +36,11 @@ class TracingHook(Hook):
 
     def on_function_return(self, event: FunctionReturn, context: Context) -> None:
         if self.graph is not None:
-            self.graph.finish(event.call, event.result)
+            self.graph.finish(event.call, event.result, context.run.recomputation)
+
+    def on_compiled_call(self, event: CompiledCall, context: Context) -> None:
+        if self.graph is not None:
+            self.graph.join_compiled(event)
 
     def on_module_call(self, event: ModuleCall, context: Context) -> None:
         if self.graph is not None:

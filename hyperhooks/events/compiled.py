@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 class Recomputation:
     real: set[int] = field(default_factory=set)
     """The ids of the graph's inputs, which are the run's own tensors."""
+    saves_up_to: int = 0
+    """Autograd keeps tensors of at most so many elements. A hook raises this to run a short backward."""
     has_drawn: bool = False
     """A random operator has run. The compiled code may draw other numbers, and so get other values."""
 

@@ -40,6 +40,8 @@ class Schedule:
     def __init__(self) -> None:
         self.plan = Plan()
         self.is_spot_audit = False
+        self.traces_every_pass = False
+        """Where code is compiled, the autograd graph shows nothing, so a cheap pass would be of no use."""
         self._passes_left = self._traces_left = self._requests_left = 0
         self._last_step = self._last_pass = self.next_spot_audit = self._spot_passes = 0
         self._usual_updates = self._unusual_updates = 0
@@ -86,7 +88,7 @@ class Schedule:
         audits_pass = trace or wants_passes or self._passes_left > 0
         self.plan = Plan(
             passes=audits_pass,
-            trace=trace,
+            trace=trace or (audits_pass and self.traces_every_pass),
             models=first or audits_pass or bool(waits),
             norms=first or any(wait.norms for wait in waits),
             gradient_uses=any(wait.gradient_uses for wait in waits),

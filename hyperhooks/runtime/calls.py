@@ -33,9 +33,9 @@ from hyperhooks.runtime.fields import call_fields, entry_fields
 from hyperhooks.runtime.host import Host
 from hyperhooks.runtime.lens import Lens
 from hyperhooks.runtime.output_gradients import OutputGradients
-from hyperhooks.self._steps import Steps
 from hyperhooks.runtime.unseen import UnseenSteps
 from hyperhooks.runtime.visit import Visit
+from hyperhooks.self._steps import Steps
 
 _NUMBERS_NODES = is_available(next_node_number)
 

@@ -52,6 +52,8 @@ class Trace:
     """False in a cheap pass, of which `ops` has only the loss's end, read from the autograd graph."""
     hidden: str | None = None
     """Why some operators cannot be traced, if they cannot."""
+    recomputed: bool = False
+    """Some `ops` come from our recomputation of compiled graphs, whose backward is not seen."""
     escapes: list[Op] = field(default_factory=list)
     """What a model took out of torch, as with `numpy()`, and may have brought back."""
     strays: dict[Model, list[Stray]] = field(default_factory=dict)

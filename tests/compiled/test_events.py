@@ -13,7 +13,6 @@ from hyperhooks.events import Hook
 from hyperhooks.events.operators import calling_lines
 from hyperhooks.tensors.nested import flatten
 
-
 BETWEEN_GRAPHS = ("embed", "mlp.0", "mlp.1", "head")
 
 

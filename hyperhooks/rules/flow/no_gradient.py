@@ -22,7 +22,7 @@ _FIXES = {
 def gradient_is_cut(log: LoopLog, traces: list[Trace], final: bool) -> Verdicts:
     """A trainable parameter of an optimizer gets no gradient. The traced passes show whether the loss depends
     on it, and at which line its graph is cut. The finding comes after eight updates, or when the run ends, so
-    a part may be detached for fewer on purpose. A cut inside compiled code cannot be seen.
+    a part may be detached for fewer on purpose.
 
     | Severity | When |
     | --- | --- |

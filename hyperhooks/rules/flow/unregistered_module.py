@@ -12,7 +12,7 @@ from hyperhooks.trace.parts import at, listed
 def module_is_outside_the_tree(model: Model, traces: list[Trace], final: bool) -> Verdict:
     """Error. A module or parameter gets gradients, but is missing from the model's tree and from every
     optimizer. It is found in a list, tuple, dict or plain object on the model, and behind
-    `nn.Parameter(x).to(device)`. In an uncompiled model it is also found in a closure or global, and where
+    `nn.Parameter(x).to(device)`. It is also found in a closure or global, and where an uncompiled
     `forward` makes a new layer on every call. A network that is in eval mode, such as a perceptual loss, is
     only an info, and a frozen one is no fault.
 

@@ -1,6 +1,7 @@
 from hyperhooks.rules import Skip, Verdict, Wait, found, rule
-from hyperhooks.trace import LoopLog, Trace
-from hyperhooks.trace.ops import FLAT, PRODUCTS, SATURATING
+from hyperhooks.trace import LoopLog, Op, Parameter, Trace
+from hyperhooks.trace.flow import feeding_loss, reached_from
+from hyperhooks.trace.ops import FLAT, MATRIX_LAYERS, PRODUCTS, SATURATING
 from hyperhooks.trace.parts import at, describe, members, parts_of, size_of
 
 _STILL_ZERO = "some gradients were still zero, as they are at first behind a layer that starts at zero"
@@ -44,13 +45,26 @@ def gradient_is_always_zero(log: LoopLog, traces: list[Trace], final: bool) -> V
     if updates < (_SUSPECT_AFTER if final else 10):
         zeros = suspects if op is None and updates < _SUSPECT_AFTER + 2 else []
         return Wait(_STILL_ZERO, trace=bool(zeros), zeros=zeros, weights=suspects[:8])
+    op = op or next(
+        filter(None, (_likely_cause(t, suspects) for t in reversed(traces) if t.recomputed)), None
+    )
     name, source = (op.name, op.site.source) if op else ("", None)
     operator, fix = name.title().replace("_", ""), ""
     if name in FLAT:
         fix = "use a straight-through estimator, such as x + (x.round() - x).detach()."
-    elif name in PRODUCTS and any(parameter.all_zero and parameter.is_matrix for parameter in suspects):
+    elif name in (*PRODUCTS, *MATRIX_LAYERS) and any(
+        parameter.all_zero and parameter.is_matrix for parameter in suspects
+    ):
         fix = "two factors that both start at zero hold each other there. Start one of them at random."
     message = f"Every gradient of {describe(suspects)} has been exactly zero."
     message += f"\nIt becomes zero in the backward of {operator}{at(source)}." if op else ""
     sure = bool(fix) or not alive or (name in SATURATING and size_of(suspects) > size_of(alive))
     return found(message, fix, about=suspects, sure=sure, operator=operator or None, source=source)
+
+
+def _likely_cause(trace: Trace, suspects: list[Parameter]) -> Op | None:
+    """A compiled backward cannot be watched, so this is a flat operator or a zero factor on the way."""
+    on_the_way = [op for op in reached_from(trace, suspects) if op in feeding_loss(trace)]
+    flat = [op for op in on_the_way if op.name in FLAT]
+    factors = [op for op in on_the_way if any(x.parameter and x.parameter.all_zero for x in op.inputs)]
+    return (flat or factors or [None])[-1]

@@ -5,9 +5,9 @@ from hyperhooks.trace import Trace
 @rule("dropout-in-evaluation", "error")
 def dropout_ignores_eval_mode(eval_trace: Trace) -> Verdicts:
     """Error. A dropout operator runs inside a module in eval mode. The first two evaluation calls of a model,
-    or of each part that the loop calls, are checked. The check is blind if compiled code draws random
-    numbers. Dropout layers that are left in train mode, as for Monte Carlo dropout, give an info. A whole
-    validation in train mode gives a warning, as described under `evaluation-updates-batchnorm`.
+    or of each part that the loop calls, are checked. The check is blind if code that cannot be seen draws
+    random numbers. Dropout layers that are left in train mode, as for Monte Carlo dropout, give an info. A
+    whole validation in train mode gives a warning, as described under `evaluation-updates-batchnorm`.
 
     Why it matters: scores and predictions are worse, and differ from call to call.
 

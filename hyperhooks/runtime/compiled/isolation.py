@@ -9,7 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyperhooks._torch.modes import dispatch_modes_set_aside, function_modes, set_function_modes
+from hyperhooks._torch.modes import (
+    dispatch_modes_set_aside,
+    function_modes,
+    no_function_modes,
+    set_function_modes,
+)
 from hyperhooks._torch.operators import schema_of
 from hyperhooks.events.compiled import Recomputation
 from hyperhooks.runtime.compiled.program import CannotRecompute
@@ -46,17 +51,22 @@ class EarlySandbox(Sandbox):
         return super()._draw(operator, name, arguments)
 
 
-def _discard(tensor: Tensor) -> None:
-    return None
-
-
-def _never_unpacked(nothing: None) -> Tensor:
-    raise RuntimeError("a tensor that hyperhooks recomputed has no backward")
+def _unpack(kept: Tensor | None) -> Tensor:
+    if kept is None:
+        raise RuntimeError("a tensor that hyperhooks recomputed has no backward")
+    return kept
 
 
 @contextlib.contextmanager
-def isolated() -> Iterator[None]:
+def isolated(recomputation: Recomputation) -> Iterator[None]:
     """None of the user's modes is on, autograd keeps no activation, and all is put back at the end."""
+
+    def pack(tensor: Tensor) -> Tensor | None:
+        if not recomputation.saves_up_to:
+            return None
+        with no_function_modes(), dispatch_modes_set_aside():
+            return tensor.detach() if tensor.numel() <= recomputation.saves_up_to else None
+
     modes = function_modes()
     set_function_modes([])
     try:
@@ -64,7 +74,7 @@ def isolated() -> Iterator[None]:
             dispatch_modes_set_aside(),
             torch.set_grad_enabled(torch.is_grad_enabled()),
             _autocast_restored(),
-            torch.autograd.graph.saved_tensors_hooks(_discard, _never_unpacked),
+            torch.autograd.graph.saved_tensors_hooks(pack, _unpack),
         ):
             # The cache would keep casts of the weights, and hand them to the real pass.
             torch.set_autocast_cache_enabled(False)

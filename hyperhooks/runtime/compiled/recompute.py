@@ -80,7 +80,7 @@ class Recomputer:
         calls = self._runtime.calls
         self._caller = calling_lines()
         try:
-            with calls.recomputing(self._state), isolated():
+            with calls.recomputing(self._state), isolated(self._state):
                 try:
                     self._take(inputs)
                     with self._sandbox.on():

@@ -18,7 +18,6 @@ from data_runs import (
     token_loss,
     train,
 )
-from support import needs_sight
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -87,9 +86,7 @@ class Encoder(nn.Module):
         (WRONG, lambda mask: mask == 1, Encoder),
         (WRONG, lambda mask: mask.float(), Encoder),
         (DROPPED, lambda mask: None, Encoder),
-        pytest.param(
-            WRONG, lambda mask: mask.float(), lambda hides: compiled(Encoder(hides)), marks=needs_sight
-        ),
+        pytest.param(WRONG, lambda mask: mask.float(), lambda hides: compiled(Encoder(hides))),
     ],
 )
 def test_torchs_own_layers(code, hides, build):
@@ -174,7 +171,7 @@ class Packed(Decoder):
 @pytest.mark.parametrize("separates", [True, False])
 @pytest.mark.parametrize(
     "mixer, compiles",
-    [("fused", False), ("softmax", False), ("module", False), pytest.param("fused", True, marks=needs_sight)],
+    [("fused", False), ("softmax", False), ("module", False), pytest.param("fused", True)],
 )
 def test_packing_by_hand(mixer, compiles, separates):
     model = Packed(mixer, separates)

@@ -14,7 +14,6 @@ from data_runs import (
     train,
     watch,
 )
-from support import needs_sight
 from torch import nn
 
 TWICE, NEVER = "labels-shifted-twice", "labels-not-shifted"
@@ -64,7 +63,6 @@ class OwnLoss(Decoder):
         return token_loss(super().forward(tokens)[:, :-1], targets[:, 1:])
 
 
-@needs_sight
 @pytest.mark.parametrize("shift", [0, 1])
 def test_a_compiled_model_that_holds_its_loss(shift):
     run = train(compiled(OwnLoss()), on_text(lambda m, t: m(t[:, :-1], t[:, shift : shift + 11])))

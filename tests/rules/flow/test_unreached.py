@@ -18,7 +18,6 @@ from learning import (
     status,
     train,
 )
-from support import needs_sight
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -71,7 +70,6 @@ def test_the_line_is_that_of_the_detach():
     assert finding.facts["source"].endswith(f":{CUTS['detach'].__code__.co_firstlineno}")
 
 
-@needs_sight
 def test_a_cut_inside_a_compiled_model():
     def script():
         model = net(CUTS["detach"])

@@ -2,7 +2,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from data_runs import VOCABULARY, WIDTH, compiled, expect, status_of, text, token_loss, train
-from support import needs_sight
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -74,7 +73,7 @@ def test_a_batch_as_one_sequence_is_only_a_warning():
     expect(run, CODE, "one sequence", '"severity": "warning"')
 
 
-@pytest.mark.parametrize("build", [same, pytest.param(compiled, marks=needs_sight)])
+@pytest.mark.parametrize("build", [same, pytest.param(compiled)])
 def test_the_loss_shows_the_samples(build):
     expect(train(build(Tagger()), lambda model, _: classify(model, text())), CODE, "TransformerEncoderLayer")
 

@@ -3,7 +3,6 @@
 import pytest
 import torch
 from learning import Net, adam, assert_found, assert_quiet, audit, batch, loss_of, net, notes, status, train
-from support import needs_sight
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
@@ -40,7 +39,6 @@ def test_an_operator_that_ignores_eval_mode(between, culprit):
     [
         pytest.param(
             lambda: evaluated(torch.compile(Net(lambda x: F.dropout(x, 0.1)), backend="aot_eager")),
-            marks=needs_sight,
         ),
         lambda: evaluated(Net(lambda x: F.dropout(x, 0.1), attention=nn.MultiheadAttention(8, 2))),
         lambda: evaluated(Net(lambda x: F.dropout(x, 0.1)), grad=True, times=2),
