@@ -6,8 +6,10 @@ add a guard and an input to the graph, and so would any comparison of a symbolic
 
 from __future__ import annotations
 
+import inspect
 import math
-from typing import Any
+import sys
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -107,6 +109,27 @@ def is_stored_elsewhere(output_graph: Any) -> bool:
 def traced_code(output_graph: Any) -> tuple[Any, str]:
     """The code of the frame that is being compiled, and the name of its Python module."""
     return output_graph.root_tx.f_code, str(output_graph.root_tx.f_globals.get("__name__"))
+
+
+class Backend(NamedTuple):
+    is_inductor: bool
+    has_eager_draws: bool
+    records_cuda_graphs: bool
+
+
+def backend_of(output_graph: Any) -> Backend:
+    backend = inspect.unwrap(output_graph.compiler_fn)
+    ddp_splitter = getattr(backend, "__self__", None)
+    backend = inspect.unwrap(getattr(ddp_splitter, "backend_compile_fn", backend))
+    name = getattr(backend, "compiler_name", None) or getattr(backend, "__name__", None)
+    if name != "inductor":
+        return Backend(False, True, name == "cudagraphs")
+    options, defaults = getattr(backend, "config", {}), sys.modules.get("torch._inductor.config")
+
+    def is_set(option: str) -> bool:
+        return bool(options.get(option, getattr(defaults, option, False)))
+
+    return Backend(True, is_set("fallback_random"), is_set("triton.cudagraphs"))
 
 
 def example_of(node: Any) -> Any:

@@ -33,7 +33,7 @@ from hyperhooks.runtime.fields import call_fields, entry_fields
 from hyperhooks.runtime.host import Host
 from hyperhooks.runtime.lens import Lens
 from hyperhooks.runtime.output_gradients import OutputGradients
-from hyperhooks.self._steps import Steps
+from hyperhooks.runtime.steps import Steps
 from hyperhooks.runtime.unseen import UnseenSteps
 from hyperhooks.runtime.visit import Visit
 

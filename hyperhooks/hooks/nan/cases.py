@@ -87,8 +87,11 @@ class Cases:
         """How many steps are taped from here. The very next batch may be bad too."""
         if self._search.traces_every_step or self._has_exact_origin or not all(self._looks_left.values()):
             return 0
-        if why_unplayable(run) or all(root.compiled for root in run.roots):
-            return 0
+        if why_unplayable(run):
+            if not any(root.compiled for root in run.roots):
+                return 0  # with compiled blocks, it is these that are read from now on
+        elif all("" in root.compiled for root in run.roots):
+            return 0  # every step is on the tape already
         return self.follow_up.start(run.step)
 
     def examine(
@@ -110,6 +113,7 @@ class Cases:
             run.step, segment, norms, loss, self._search.without_harm(segment, context, unsafe), not unsafe
         )
         case.may_rerun &= not self._search.traces_every_step or any(root.compiled for root in run.roots)
+        case.may_rerun &= not case.origin.in_compiled_code
         if fate is not Fate.OPEN:
             return self._close(case, fate, context)
         if context.would_stop(self._finding(case, Fate.LOST, context)):
@@ -263,6 +267,8 @@ def _uses_float16(segment: Segment) -> bool:
     cast = (dtype for entry in segment.entries for _, dtype in entry.autocast)
     weights = (param.tensor for call in segment.calls for param in call.root.parameters)
     stored = (weight.dtype for weight in weights if weight is not None)
+    if any(graph.may_use_float16 for graph in segment.graphs):
+        return True
     return not segment.entries or torch.float16 in cast or torch.float16 in stored
 
 

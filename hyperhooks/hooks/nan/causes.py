@@ -59,6 +59,10 @@ class NoOrigin(Exception):
     """Says why a step was not played again."""
 
 
+def first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0][:150]
+
+
 @dataclass(frozen=True)
 class Origin:
     cause: Cause
@@ -75,6 +79,8 @@ class Origin:
     """Running the model again would add nothing."""
     is_guess: bool = False
     """Not even the cause is sure."""
+    in_compiled_code: bool = False
+    """That is where it is or may be, and running the model uncompiled would tell of other arithmetic."""
 
 
 def origin_of(taint: Taint, run: RunState) -> Origin:

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from hyperhooks.events import Call, GradientNorms
+from hyperhooks.events.graphs import Graph
 from hyperhooks.events.operators import Site
 from hyperhooks.objects import attributes, class_attribute, is_plain_list
 from hyperhooks.tensors.nested import MAX_DEPTH, MAX_ITEMS
@@ -42,7 +43,9 @@ class Link:
     """A model returned it, and the calls that made it are not on the tape."""
     held: Tensor | None = None
     version: int | None = None
-    """Of an untaped one, when the loss code first used it."""
+    """Of an untaped one, when the loss code first used it. Of a graph's output, when it was returned."""
+    gradient: Tensor | None = None
+    """The real one, where backward is played from here."""
 
 
 @dataclass(eq=False, slots=True)
@@ -87,7 +90,7 @@ class Opened:
 
 
 class Entry(NamedTuple):
-    """A call of a model, or else of a torch function."""
+    """A call of a model, of a compiled graph, or else of a torch function."""
 
     model: weakref.ref[Module] | None
     function: Any
@@ -100,6 +103,7 @@ class Entry(NamedTuple):
     inside: bool
     """A model made the call."""
     results: list[tuple[str, Link]]
+    graph: Graph | None = None
 
 
 @dataclass(eq=False)
@@ -128,9 +132,20 @@ class Segment:
     examined: bool = False
     dropped: bool = False
     """The loop has thrown its gradients away."""
+    graphs: list[Graph] = field(default_factory=list)
+    """The compiled ones that have run, with or without an entry."""
+    unplayable: str = ""
+    """Why one of a model's graphs has no entry."""
+    bad_forward: Any = None
+    bad_backward: Any = None
+    """In a sharded model, the `Snapshot` of the graph whose results or gradients went bad."""
 
     def find(self, tensor: Tensor) -> Link | Kept | None:
         return self.known.get(tensor)
+
+    @property
+    def has_compiled_model(self) -> bool:
+        return any(graph.root is not None for graph in self.graphs)
 
     @property
     def loss(self) -> float | None:

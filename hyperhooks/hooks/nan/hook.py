@@ -23,11 +23,14 @@ from hyperhooks.events import (
     UpdateSkipped,
     Wake,
 )
+from hyperhooks.events.graphs import GraphCall, GraphReturn
 from hyperhooks.events.operators import TorchCall, TorchReturn
 from hyperhooks.hooks.nan.cases import CHECK, Cases
 from hyperhooks.hooks.nan.causes import Fate
 from hyperhooks.hooks.nan.evidence import Evidence
+from hyperhooks.hooks.nan.playback import why_unplayable
 from hyperhooks.hooks.nan.search import Search
+from hyperhooks.hooks.nan.shards import ShardedCalls
 from hyperhooks.hooks.nan.tracer import count_bad
 from hyperhooks.hooks.nan.updates import Updates
 from hyperhooks.hooks.nonfinite import bad_among, left_bad_weights
@@ -49,11 +52,15 @@ class NanHook(Hook):
         self._reads: Tensor | None = None
         self._saw_doubtful_call = False
         self._bad_loss_step = -2
+        self._sharded_calls = ShardedCalls()
+        self._is_sharded: bool | None = None
+        """None until a compiled graph runs."""
 
     def wants(self, step: int, mode: Mode) -> Detail:
-        return Detail.TAPE if self._cases.follow_up.covers(step) else Detail.NONE
+        return Detail.TAPE if self._cases.follow_up.covers(step) and not self._is_sharded else Detail.NONE
 
     def on_wake(self, event: Wake, context: Context) -> None:
+        self._is_sharded = None
         if "optimizer" in event.reasons:
             self._updates.expect_new_optimizer()
         self._cases.sleep_if_done(context)
@@ -69,6 +76,22 @@ class NanHook(Hook):
     def on_root_return(self, event: RootReturn, context: Context) -> None:
         if event.mode is Mode.TRAIN:
             self._tape.model_returned(event.output)
+            self._sharded_calls.model_returned(event.output, self._tape.current)
+
+    def on_graph_call(self, event: GraphCall, context: Context) -> None:
+        if self._is_sharded is None:
+            self._is_sharded = why_unplayable(context.run) is not None
+        if (site := self._tape.begin_graph(event.graph)) is None:
+            return
+        if self._is_sharded:
+            may_sync = self._search.traces_every_step or self._cases.follow_up.covers(event.step)
+            self._sharded_calls.call_graph(event, site, self._tape.current, may_sync)
+        else:
+            self._tape.call_graph(event, site)
+
+    def on_graph_return(self, event: GraphReturn, context: Context) -> None:
+        self._tape.graph_returned(event.result)
+        self._sharded_calls.graph_returned(event, self._tape.current)
 
     def on_torch_call(self, event: TorchCall, context: Context) -> None:
         self._tape.call_function(event)
@@ -139,7 +162,9 @@ class NanHook(Hook):
         self._cases.history.append((event.step, norms.total))
         if norms.finite and math.isfinite(norms.loss or 0.0):
             context.passed()
-        elif event.optimizer is not None:
+            return
+        self._sharded_calls.note_bad_step()
+        if event.optimizer is not None:
             self._norms = norms
         elif norms.loss_scale is None:
             fate = Fate.TRAINED_ON if norms.finite else Fate.OPEN

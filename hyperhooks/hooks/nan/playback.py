@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import warnings
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,15 +18,16 @@ from hyperhooks._torch.modes import no_dispatch
 from hyperhooks.collector.context import Context
 from hyperhooks.events import Hook, RunState
 from hyperhooks.events.operators import Operator, called_from
-from hyperhooks.hooks.nan.causes import Cause, NoOrigin, Origin, origin_of
+from hyperhooks.hooks.nan.causes import Cause, NoOrigin, Origin, first_line, origin_of
 from hyperhooks.hooks.nan.entries import Entry, Kept, Link, Segment, rebuild
-from hyperhooks.hooks.nan.tape import autocast_state, is_unchanged
+from hyperhooks.hooks.nan.tape import is_unchanged
 from hyperhooks.hooks.nan.tracer import Taint, Tracer
 from hyperhooks.hooks.nan.weights import spare_host_bytes
+from hyperhooks.tensors.autocast import autocast_as, autocast_restored
 from hyperhooks.tensors.nested import flatten
-from hyperhooks.tensors.raw import size_in_bytes
+from hyperhooks.tensors.origins import ByStorage
 from hyperhooks.tensors.sandbox import Sandbox
-from hyperhooks.tensors.unwrap import PLAIN_TYPES, readable, unobserved
+from hyperhooks.tensors.unwrap import PLAIN_TYPES, readable, storage_of, unobserved
 
 _SHARDING_WRAPPERS = {"FullyShardedDataParallel", "DeepSpeedEngine"}
 _STAND_IN = "_hyperhooks_stand_in"
@@ -61,7 +63,7 @@ class Player(Hook):
         self._made: dict[Link | Kept, Tensor] = {}
         self._stand_ins: dict[int, Parameter] = {}
         self._in_gradients: list[Taint] = []
-        self._has_gap = False
+        self._has_gap = self._has_guessed_gradients = False
 
     def _safely(self, segment: Segment, context: Context) -> contextlib.AbstractContextManager[None]:
         raise NotImplementedError
@@ -76,14 +78,12 @@ class Player(Hook):
         self._tracer.see(event)
 
     def find(self, segment: Segment, earlier: Sequence[Segment], context: Context) -> Origin | None:
-        if reason := why_unplayable(context.run):
-            raise NoOrigin(reason)
         if not segment.entries:
-            raise NoOrigin("the whole step is compiled, or its inputs were too large to keep")
+            raise NoOrigin("no call of the model was seen, or its inputs were too large to keep")
         if any(k.path and not (k.copied or is_unchanged(k.value, k.version)) for k in segment.kept):
             raise NoOrigin("the step's inputs have since been changed in place")
         try:
-            with self._safely(segment, context), _autocast(()), warnings.catch_warnings():
+            with self._safely(segment, context), autocast_as(()), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 for played in (*earlier, segment):
                     self._forward(played)
@@ -91,11 +91,11 @@ class Player(Hook):
                 with no_dispatch():
                     return None if taint is None else origin_of(taint, context.run)
         except Exception as error:
-            raise NoOrigin(f"the replay failed: {str(error).partition(chr(10))[0][:150]}") from None
+            raise NoOrigin(f"the replay failed: {first_line(error)}") from None
 
     def _follow(self, segment: Segment) -> Taint | None:
         seeds = [self._made[seed] for seed in segment.seeds if seed is not None and seed in self._made]
-        exits = [tensor for key, tensor in self._made.items() if isinstance(key, Link) and key.escapes]
+        exits = self._exits()
         in_loss = next(filter(None, map(self._tracer.taint_of, seeds)), None)
         whole = bool(seeds) and not self._has_gap
         if segment.bad_loss:
@@ -103,21 +103,32 @@ class Player(Hook):
                 return in_loss
             if whole and in_loss is None:
                 return None
-            # The tape has a gap, such as compiled loss code. What went into the gap still tells.
+            # The tape has a gap, such as an `autograd.Function`. What went into the gap still tells.
             taints = filter(None, map(self._tracer.taint_of, exits))
             return next((taint for taint in taints if not (taint.may_be_mask or taint.crossed_gap)), None)
         if in_loss is not None:
             return None
         if not (whole and all(seed.requires_grad for seed in seeds)):
             # A gradient that is infinite at a pole is so for any gradient in place of the true one.
-            seeds += [tensor for tensor in exits if self._tracer.taint_of(tensor) is None]
+            others = [item for item in exits if item.requires_grad and self._tracer.taint_of(item) is None]
+            self._has_guessed_gradients = bool(others)
+            seeds += others
         seeds = [seed for seed in seeds if seed.requires_grad]
+        known = {id(self._made.get(seed)): seed.gradient for seed in segment.seeds if isinstance(seed, Link)}
         with unobserved():
-            gradients = [torch.ones_like(seed) for seed in seeds]
+            gradients = [
+                torch.ones_like(seed) if known.get(id(seed)) is None else known[id(seed)] for seed in seeds
+            ]
         if seeds:
             torch.autograd.backward(seeds, gradients, inputs=self._only_leaves())
         born = [taint for taint in self._in_gradients if not taint.crossed_gap]
-        return min(born, key=lambda taint: taint.birth.order, default=None)
+        return min(born, key=self._rank, default=None)
+
+    def _exits(self) -> list[Tensor]:
+        return [tensor for key, tensor in self._made.items() if isinstance(key, Link) and key.escapes]
+
+    def _rank(self, taint: Taint) -> Any:
+        return taint.birth.order
 
     def _only_leaves(self) -> list[Parameter] | None:
         return None
@@ -146,12 +157,22 @@ class Player(Hook):
             for device, state in entry.random_states.items():
                 self._set_random_state(device, state)
             place = called_from(sys._getframe(), entry.site)
-            with torch.set_grad_enabled(entry.grad_enabled), _autocast(entry.autocast), place:
-                return dict(flatten(function(*args, **kwargs)))
-        except Exception:
+            with torch.set_grad_enabled(entry.grad_enabled), autocast_as(entry.autocast), place:
+                result = function(*args, **kwargs) if entry.graph is None else self._call_graph(entry, args)
+                return dict(flatten(result))
+        except Exception as error:
             if entry.model is not None:
                 raise
+            self._note_failure(entry, error)
             return {}  # it may be mere logging; if not, the loss will be missing
+
+    def _call_graph(self, entry: Entry, args: list[Any]) -> Any:
+        assert entry.graph is not None
+        with autocast_restored():
+            return entry.graph.play(args, entry.site, None)
+
+    def _note_failure(self, entry: Entry, error: Exception) -> None:
+        pass
 
     def _value(self, item: Any, path: str) -> Any:
         if isinstance(item, Kept) and item not in self._made:
@@ -195,20 +216,12 @@ class Player(Hook):
         leaf.grad = None  # so that a replay needs no room for a second set
 
 
-@contextlib.contextmanager
-def _autocast(state: Sequence[tuple[str, torch.dtype]]) -> Iterator[None]:
-    wanted: dict[str, torch.dtype | None] = {kind: None for kind, _ in autocast_state()}
-    with contextlib.ExitStack() as stack:
-        for kind, dtype in {**wanted, **dict(state)}.items():
-            stack.enter_context(torch.autocast(kind, dtype, enabled=dtype is not None))
-        yield
-
-
 class Playback(Player):
-    def __init__(self, tracer: Tracer) -> None:
+    def __init__(self, tracer: Tracer, sandbox: Sandbox) -> None:
         super().__init__(tracer)
-        self._sandbox = Sandbox()
-        self._room = 0
+        self._sandbox = sandbox
+        self._room, self._differentiates = 0, False
+        self._held: ByStorage[bool] = ByStorage()
 
     def find(self, segment: Segment, earlier: Sequence[Segment], context: Context) -> Origin | None:
         origin = super().find(segment, earlier, context)
@@ -217,19 +230,26 @@ class Playback(Player):
     @contextlib.contextmanager
     def _safely(self, segment: Segment, context: Context) -> Iterator[None]:
         self._room = spare_host_bytes()
-        differentiates = any(entry.function is torch.autograd.grad for entry in segment.entries)
-        pack = self._save if differentiates or not segment.bad_loss else lambda tensor: None
+        functions = (entry.function for entry in segment.entries)
+        self._differentiates = not segment.bad_loss or any(item is torch.autograd.grad for item in functions)
+        pack = self._save if self._differentiates else lambda tensor: None
         saving = torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved)
         with context.aside(self), self._sandbox.on(), saving:
             yield
 
     def _save(self, tensor: Tensor) -> Tensor:
-        # Nothing is checkpointed here. A device that runs out of memory raises, but the host would kill us.
-        if tensor.is_cpu and not self._sandbox.is_shared(tensor):
-            self._room -= size_in_bytes(tensor)
+        # A device that runs out of memory raises, but the host would kill us.
+        storage = storage_of(tensor) if tensor.is_cpu else None
+        if storage is not None and not (self._sandbox.is_shared(tensor) or self._held.get(tensor)):
+            self._held.set(tensor, True)
+            self._room -= storage.nbytes()
+            weakref.finalize(storage, self._free, storage.nbytes())
             if self._room < 0:
                 raise MemoryError("its activations do not fit into memory")
         return tensor.detach()
+
+    def _free(self, size: int) -> None:
+        self._room += size
 
     def _plays(self, entry: Entry) -> bool:
         return entry.model is None and entry.site.operator != "register_hook"

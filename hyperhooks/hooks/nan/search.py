@@ -10,14 +10,15 @@ from torch import Tensor
 from hyperhooks._torch import Unavailable
 from hyperhooks.collector.context import Context
 from hyperhooks.events import RunState
-from hyperhooks.hooks.nan import causes, graph
+from hyperhooks.hooks.nan import causes, compiled, graph
 from hyperhooks.hooks.nan.causes import Cause, NoOrigin, Origin
 from hyperhooks.hooks.nan.entries import Link, Segment
 from hyperhooks.hooks.nan.graph import Sighting
-from hyperhooks.hooks.nan.playback import Playback
+from hyperhooks.hooks.nan.playback import Playback, why_unplayable
 from hyperhooks.hooks.nan.rerun import Rerun
 from hyperhooks.hooks.nan.tape import Tape
 from hyperhooks.hooks.nan.tracer import Tracer
+from hyperhooks.tensors.sandbox import Sandbox
 
 GOES_ON = "the run goes on, so its code was not run again"
 
@@ -30,6 +31,10 @@ class Search:
 
     def see_loss(self, segment: Segment, loss: Tensor) -> None:
         """The loss is bad, and backward has not yet freed its graph."""
+        for entry in segment.entries if segment.graphs else ():
+            for _, link in entry.results if entry.graph is not None else ():
+                if (real := link.tensor()) is not None:
+                    link.held = real.detach()  # for the playback to be compared with
         with contextlib.suppress(Unavailable):
             segment.clue = graph.before_backward(loss, segment.calls)
 
@@ -49,26 +54,39 @@ class Search:
     def without_harm(self, segment: Segment | None, context: Context, unsafe: str = "") -> Origin:
         """All that can be found without running the user's code."""
         reason = unsafe or ("the micro-batch that went bad is not known" if segment is None else "")
+        in_compiled_code = False
         if segment is not None and not reason:
             try:
-                if origin := Playback(Tracer()).find(segment, self.tape.needed_by(segment), context):
+                if origin := self._by_playback(segment, context):
                     return origin
             except NoOrigin as error:
-                reason = str(error)
+                reason, in_compiled_code = str(error), isinstance(error, compiled.InCompiledCode)
         if segment is not None and segment.clue is None and not segment.bad_loss:
             self.see_gradients(segment, context.run)
         sighting = segment.clue if segment is not None and isinstance(segment.clue, Sighting) else None
-        return causes.origin_at_sight(segment, sighting, context.run, reason or GOES_ON)
+        origin = causes.origin_at_sight(segment, sighting, context.run, reason or GOES_ON)
+        return replace(origin, in_compiled_code=in_compiled_code)
+
+    def _by_playback(self, segment: Segment, context: Context) -> Origin | None:
+        if reason := why_unplayable(context.run):
+            snapshot = segment.bad_forward if segment.bad_loss else segment.bad_backward
+            if snapshot and (origin := compiled.find_origin(snapshot.as_segment(segment.loss), (), context)):
+                return origin
+            raise NoOrigin(segment.unplayable or reason)
+        if segment.graphs:
+            return compiled.find_origin(segment, self.tape.needed_by(segment), context)
+        return Playback(Tracer(), Sandbox()).find(segment, self.tape.needed_by(segment), context)
 
     def by_rerun(
         self, segment: Segment, known: Origin, weights: dict[int, Tensor], context: Context
     ) -> Origin:
         """`weights` are those of the bad step, where an update has changed them since."""
         try:
+            if obstacle := why_unplayable(context.run):
+                raise NoOrigin(known.detail or obstacle)
             if origin := Rerun(Tracer(), weights).find(segment, self.tape.needed_by(segment), context):
                 return origin
-            compiled = any(root.compiled for root in context.run.roots)
-            reason = "it did not come again in a replay" + ", which runs uncompiled" * compiled
+            reason = "it did not come again in a replay" + ", which runs uncompiled" * bool(segment.graphs)
         except NoOrigin as error:
             reason = str(error)
         return replace(known, detail=reason) if known.cause is Cause.UNKNOWN else known

@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from hyperhooks._torch.modes import has_any_autocast
 from hyperhooks._torch.operators import VALUELESS, is_torch_builtin
 from hyperhooks._torch.tensors import version_of
 from hyperhooks.events import GradientNorms, Root, RootCall
+from hyperhooks.events.graphs import Graph, GraphCall
 from hyperhooks.events.model import unwrap
 from hyperhooks.events.operators import LOSS_CODE, Site, TorchCall, calling_lines
 from hyperhooks.hooks.nan.entries import PLAIN, Entry, Kept, Link, Segment, rebuild
+from hyperhooks.tensors.autocast import autocast_state
 from hyperhooks.tensors.nested import flatten
 from hyperhooks.tensors.random_state import quick_host_random_states, random_states
 from hyperhooks.tensors.raw import size_in_bytes
@@ -31,6 +32,7 @@ _MOST_BYTES = 256 * 2**20
 """Of one micro-batch, not counting what the script holds anyway."""
 _MOST_EARLIER_BYTES = 64 * 2**20
 _MOST_MODEL_CALLS = 1024
+_MOST_GRAPH_CALLS = 8192
 _MOST_ENTRIES = 100_000
 _MOST_SEGMENTS = 256
 _KEPT_WITH_NO_RESULT = ("__setitem__", "register_hook")
@@ -38,14 +40,6 @@ _GIVES_MEMORY_AWAY = ("data_ptr", "numpy", "untyped_storage", "__array__", "__dl
 _MAY_DRAW = re.compile(
     "rand|dropout|bernoulli|normal|uniform|gumbel|exponential|attention|rrelu|lstm|gru|rnn"
 )
-_AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
-
-
-def autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
-    if not has_any_autocast():
-        return ()
-    enabled = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
-    return tuple((device, torch.get_autocast_dtype(device)) for device in enabled)
 
 
 def _random_states(root: Root) -> dict[torch.device, Tensor]:
@@ -82,6 +76,12 @@ def _is_too_large(segment: Segment) -> bool:
     return segment.size - sum(map(size_in_bytes, held)) > _MOST_BYTES
 
 
+def graph_entry(event: GraphCall, site: Site, args: list[Any]) -> Entry:
+    graph, states = event.graph, _random_states(site.root)
+    inside = graph.module is not None
+    return Entry(None, None, args, {}, event.grad_enabled, autocast_state(), states, site, inside, [], graph)
+
+
 class Tape:
     def __init__(self, on_kept: Callable[[Tensor, Kept], None] | None = None) -> None:
         self.segments: list[Segment] = []
@@ -93,6 +93,7 @@ class Tape:
         self._root: Root | None = None
         self._model_entry: Entry | None = None
         self._function_entry: Entry | None = None
+        self._spare, self._asked_in = 0.0, -1
         # These three are about the call whose arguments are being taken in.
         self._model: weakref.ref[Module] | None = None
         self._inside = self._has_foreign_argument = False
@@ -112,7 +113,7 @@ class Tape:
         entry, self._model_entry = self._model_entry, None
         if entry is not None:
             for slot, tensor in flatten(output):
-                link = self.current.find(tensor)
+                link = self._find_unchanged(tensor)
                 if not isinstance(link, Link):
                     link = self._link(tensor)
                     link.untaped = True
@@ -139,6 +140,71 @@ class Tape:
             segment.communicates |= home.startswith("torch.distributed")
         if self._function_entry is None:
             self._let_escape((event.args, event.kwargs))
+
+    def begin_graph(self, graph: Graph) -> Site | None:
+        """Where it is called. None before any model's call."""
+        root = self._root = graph.root or self._root
+        self._function_entry = None
+        if root is None:
+            return None
+        if len(self.current.graphs) >= _MOST_GRAPH_CALLS:
+            self.current = Segment(self.current.number + 1)  # as in a validation with grad on
+        self.current.graphs.append(graph)
+        return Site(root, LOSS_CODE if graph.module is None else graph.module, "", calling_lines())
+
+    def call_graph(self, event: GraphCall, site: Site) -> None:
+        graph, segment, args = event.graph, self.current, list(event.inputs)
+        if graph.hidden is not None:
+            return self._leave_out(event, graph.hidden)
+        tensors = {index: item for index, item in enumerate(args) if type(item) is Tensor}
+        fresh = {index: item for index, item in tensors.items() if self._find_unchanged(item) is None}
+        self._model, self._inside = None, graph.module is not None
+        if self._inside:
+            # Mostly what eager code has made between two graphs. Backward would let go of it much sooner.
+            held = sum(size_in_bytes(item) for index, item in fresh.items() if index not in graph.buffers)
+            total = segment.inner_size + held
+            if held and total > _COPIED_BYTES and total > self._spare_bytes(graph, total):
+                return self._leave_out(event, "the inputs of compiled code were too large to keep")
+        for index, tensor in tensors.items():
+            if index in fresh and segment.find(tensor) is None:
+                self._keep_input(tensor, index, graph)
+            args[index] = self._stand_in(tensor, "")
+        self._function_entry = graph_entry(event, site, args)
+        return None
+
+    def _spare_bytes(self, graph: Graph, needed: int) -> float:
+        """Asking is slow, and the answer only grows."""
+        if needed > self._spare and self._asked_in != self.current.number:
+            self._spare, self._asked_in = graph.spare_bytes(), self.current.number
+        return self._spare
+
+    def _leave_out(self, event: GraphCall, reason: str) -> None:
+        if event.graph.root is not None:
+            self.current.unplayable = self.current.unplayable or reason
+        self._inside = False
+        self._let_escape([item for item in event.inputs if type(item) is Tensor])
+
+    def _keep_input(self, tensor: Tensor, index: int, graph: Graph) -> None:
+        is_buffer = index in graph.buffers
+        self._model, path = graph.fields.get(index, (None, ""))
+        self._inside = is_buffer or graph.module is not None
+        kept = self._keep(tensor, path, may_copy=not self._inside or index in graph.written)
+        if self._inside and not (is_buffer or kept.copied or kept.computed):
+            self.current.inner_size += size_in_bytes(tensor)
+
+    def graph_returned(self, result: Any) -> None:
+        entry = self._function_entry
+        self.function_returned(result)
+        for _, link in entry.results if entry is not None else ():
+            link.escapes, link.version = True, _version(link.tensor())  # type: ignore[arg-type]
+
+    def _find_unchanged(self, tensor: Tensor) -> Link | Kept | None:
+        """The code around a compiled graph is not on the tape, and may have written to the tensor."""
+        found = self.current.find(tensor)
+        if found is None or found.version is None or is_unchanged(tensor, found.version):
+            return found
+        self.current.known.forget(tensor)
+        return None
 
     def _let_escape(self, arguments: Any) -> None:
         for _, tensor in flatten(arguments):
@@ -205,9 +271,9 @@ class Tape:
         is_index = isinstance(found, Kept) and not tensor.is_floating_point()
         return is_index and not is_unchanged(tensor, found.version)  # type: ignore[union-attr, unused-ignore]
 
-    def _keep(self, tensor: Tensor, path: str) -> Kept:
+    def _keep(self, tensor: Tensor, path: str, may_copy: bool = True) -> Kept:
         segment, size, computed = self.current, size_in_bytes(tensor), tensor.grad_fn is not None
-        copied = size <= _COPIED_BYTES and type(tensor) is Tensor
+        copied = may_copy and size <= _COPIED_BYTES and type(tensor) is Tensor
         value = (
             tensor.clone() if copied else tensor.detach() if computed or type(tensor) is Tensor else tensor
         )

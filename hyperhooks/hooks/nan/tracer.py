@@ -127,6 +127,13 @@ class Tracer:
     def label(self, tensor: Tensor, kept: Kept) -> None:
         self._labels.set(tensor, kept)
 
+    def pass_on(self, tensor: Tensor, copy: Tensor) -> None:
+        """For a copy that was made unseen."""
+        if (taint := self._taints.get(tensor)) is not None:
+            self._taints.set(copy, taint)
+        if (kept := self._labels.get(tensor)) is not None:
+            self._labels.set(copy, kept)
+
     def taint_of(self, tensor: Tensor) -> Taint | None:
         taint = self._taints.get(tensor)
         return taint if taint is not None and any(count_bad(tensor)) else None

@@ -43,8 +43,13 @@ class _TracedSearch(Search):
         if traced.clue is None and not traced.bad_loss:
             self.see_gradients(traced, context.run)
         if isinstance(traced.clue, Taint):
-            return causes.origin_of(traced.clue, context.run)
-        if not any(root.compiled for root in context.run.roots):
+            origin = causes.origin_of(traced.clue, context.run)
+            # The operators in a compiled kernel are not traced, so those that follow it get the blame.
+            if not traced.graphs:
+                return origin
+            played = super().without_harm(segment, context, unsafe)
+            return played if played.taint is not None else origin
+        if not (traced.graphs or any(root.compiled for root in context.run.roots)):
             unsafe = "no traced operator made it"
         return super().without_harm(segment, context, unsafe)
 

@@ -48,6 +48,8 @@ def finding_for(origin: Origin, bad_loss: bool, facts: dict[str, Any]) -> Findin
     cause, taint = origin.cause, origin.taint
     code = {Cause.DATA: IN_INPUT, Cause.UPDATE: IN_UPDATE}.get(cause, IN_FORWARD if bad_loss else IN_BACKWARD)
     facts = {"cause": cause, "operator": None, "source": None, **(_facts(taint) if taint else {}), **facts}
+    if taint is not None and origin.is_guess:
+        facts["provisional"] = True
     if origin.sighting is not None:
         facts.update(_graph_facts(origin, origin.sighting))
     if origin.tensor:

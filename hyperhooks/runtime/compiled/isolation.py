@@ -13,6 +13,7 @@ from hyperhooks._torch.modes import dispatch_modes_set_aside, function_modes, se
 from hyperhooks._torch.operators import schema_of
 from hyperhooks.events.compiled import Recomputation
 from hyperhooks.runtime.compiled.program import CannotRecompute
+from hyperhooks.tensors.autocast import autocast_restored
 from hyperhooks.tensors.sandbox import Sandbox
 
 _RATES = ("dropout_p", "dropout")
@@ -63,7 +64,7 @@ def isolated() -> Iterator[None]:
         with (
             dispatch_modes_set_aside(),
             torch.set_grad_enabled(torch.is_grad_enabled()),
-            _autocast_restored(),
+            autocast_restored(),
             torch.autograd.graph.saved_tensors_hooks(_discard, _never_unpacked),
         ):
             # The cache would keep casts of the weights, and hand them to the real pass.
@@ -71,30 +72,3 @@ def isolated() -> Iterator[None]:
             yield
     finally:
         set_function_modes(modes)
-
-
-def _autocast_depth() -> int:
-    torch.autocast_increment_nesting()
-    return int(torch.autocast_decrement_nesting())
-
-
-@contextlib.contextmanager
-def _autocast_restored() -> Iterator[None]:
-    """A graph that stops half way leaves its `autocast` blocks open."""
-    accelerator = torch.accelerator.current_accelerator()
-    kinds = filter(
-        torch.amp.is_autocast_available, {"cpu", "cuda", accelerator.type if accelerator else "cpu"}
-    )
-    settings = [(kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in kinds]
-    caches, depth = torch.is_autocast_cache_enabled(), _autocast_depth()
-    try:
-        yield
-    finally:
-        for kind, enabled, dtype in settings:
-            torch.set_autocast_enabled(kind, enabled)
-            torch.set_autocast_dtype(kind, dtype)
-        torch.set_autocast_cache_enabled(caches)
-        while _autocast_depth() > depth:
-            torch.autocast_decrement_nesting()
-        while _autocast_depth() < depth:
-            torch.autocast_increment_nesting()

@@ -71,6 +71,11 @@ def allowance(program: Program, inputs: Sequence[Any]) -> float:
     return max(program.real_bytes, (peak - now) / growth) + slack / growth
 
 
+def spare_bytes(device: torch.device | None) -> float:
+    """What may be held on top of the run's own peak."""
+    return max(_SHARE_OF_PEAK * _usage(device)[1], _ALWAYS_ALLOWED)
+
+
 def _usage(device: torch.device | None) -> tuple[int, int]:
     """The bytes in use now, and at most so far. Zeros where that cannot be told."""
     if device is not None:

@@ -71,6 +71,8 @@ class Step:
     is_checkpointed: bool = False
     frees: list[Value] = field(default_factory=list)
     peak_bytes: int = 0
+    backward: Program | None = None
+    """Of an `autograd.Function`. It takes the gradients, and then what `kwargs["saved"]` holds."""
 
 
 @dataclass
@@ -214,12 +216,14 @@ class _Copier:
             return
         if name.startswith(dynamo.CHANGES_NO_VALUE) and (node.op == "call_method" or _is_torchs(target)):
             return
+        backward = None
         if namespace == "higher_order" and name == dynamo.AUTOGRAD_FUNCTION:
             kind, target = Kind.AUTOGRAD_FUNCTION, []
             body, given = args[0], args[2:]
             # In torch 2.8 the body takes a context first.
             padding = [None] * (len(body.graph.find_nodes(op="placeholder")) - len(given))
-            args = (given, self.copy(body, [*padding, *given], target)[0])
+            outputs, kwargs["saved"] = self.copy(body, [*padding, *given], target)
+            backward, args = copy_graph(args[1], []), (given, outputs)
         elif name in dynamo.SETS_GRAD_OR_AUTOCAST and _is_torchs(target):
             kind = Kind.SET_STATE
         elif obstacle := _obstacle(node, name, namespace):
@@ -232,6 +236,7 @@ class _Copier:
                 Kind.QUIET_CALL if any(map(dynamo.is_number_in_tensor, node.all_input_nodes)) else Kind.CALL
             )
         steps.append(Step(kind, target, args, kwargs, self._new_value(node), lines, dynamo.example_of(node)))
+        steps[-1].backward = backward
 
 
 def name_of(target: Any) -> str:

@@ -21,6 +21,7 @@ from hyperhooks.runtime.compiled import memory
 from hyperhooks.runtime.compiled.module_calls import Note, module_at, notes_of, noting
 from hyperhooks.runtime.compiled.program import InlinedModule, Program, copy_graph
 from hyperhooks.runtime.compiled.recompute import Recomputer
+from hyperhooks.runtime.compiled.taping import ModuleFinder, Taping
 from hyperhooks.runtime.patching import replace
 from hyperhooks.runtime.stack import variables
 
@@ -31,12 +32,14 @@ if TYPE_CHECKING:
 class Region:
     """One graph."""
 
-    def __init__(self, runtime: Runtime, program: Program, code: CodeType) -> None:
+    def __init__(self, runtime: Runtime, program: Program, code: CodeType, backend: dynamo.Backend) -> None:
         self._runtime, self._program = runtime, program
         self._frame = code.co_filename, code.co_name
+        self._taping = Taping(runtime, program, backend, self._module_finder)
 
     def around(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         runtime, calls, calls_models = self._runtime, self._runtime.calls, bool(self._program.models)
+        compiled = self._taping.around(compiled)
 
         # Not `functools.wraps`: Dynamo would unwrap it by the attributes that this copies.
         @transparent
@@ -63,7 +66,7 @@ class Region:
         calls.graphs_run += 1
         if in_backward() or is_being_traced() or self._runtime.steps.repeating:
             return None
-        find_module = functools.partial(_find_module, functools.cache(self._scopes))
+        find_module = self._module_finder()
         wanted = Detail.COMPILED in calls.current_pass()[1]
         if not calls.stack:
             for inlined in self._program.models:
@@ -92,6 +95,9 @@ class Region:
         stamp, (root, name) = runtime.steps.stamp(mode or Mode.TRAIN), calls.innermost()
         outputs, dtype = recomputer.paired_with(result), recomputer.least_precise
         runtime.emit(CompiledCall(*stamp, root, name, inputs, result, outputs, recomputer.hidden, dtype))
+
+    def _module_finder(self) -> ModuleFinder:
+        return functools.partial(_find_module, functools.cache(self._scopes))
 
     def _scopes(self) -> dict[str, Any]:
         frame: FrameType | None = sys._getframe(1)
@@ -129,7 +135,7 @@ def _region_of(runtime: Runtime, output_graph: Any, graph_module: Any) -> Region
             return None
     except AttributeError:
         return None  # its calls then count as compiled code that was not seen
-    return Region(runtime, _read(output_graph, graph_module), code)
+    return Region(runtime, _read(output_graph, graph_module), code, dynamo.backend_of(output_graph))
 
 
 def watch_backends(runtime: Runtime) -> None:

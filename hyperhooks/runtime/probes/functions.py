@@ -127,11 +127,8 @@ class FunctionLens(Lens):
         self._hides_itself = False
 
     def grants(self, root: Root, wanted: Detail) -> Detail:
-        if root.compiled:  # a tape with holes could not be played
-            return (
-                wanted & self.detail & ~Detail.TAPE if self._runtime.calls.can_avoid_dynamo else Detail.NONE
-            )
-        return wanted & self.detail
+        may_be_on = not root.compiled or self._runtime.calls.can_avoid_dynamo
+        return wanted & self.detail if may_be_on else Detail.NONE
 
     def enter(self, mode: Mode, granted: Detail) -> None:
         self._outer.append(self._mode.events_for)

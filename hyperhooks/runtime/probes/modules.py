@@ -7,7 +7,10 @@ transformer layers, and be traced into compiled graphs. This leaves nothing on t
 from __future__ import annotations
 
 import functools
+import sys
+from collections.abc import Iterator
 from threading import get_ident
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,6 +20,7 @@ from hyperhooks._torch.autograd import next_node_number
 from hyperhooks._torch.modules import parameters_in
 from hyperhooks._torch.tracing import frame_callback, is_compiling, never_compiled, transparent
 from hyperhooks.runtime.patching import observe, replace
+from hyperhooks.runtime.stack import variables
 
 if TYPE_CHECKING:
     from hyperhooks.runtime.core import Runtime
@@ -24,6 +28,15 @@ if TYPE_CHECKING:
 
 def _has_weights(module: Module) -> bool:
     return any(parameter.requires_grad for parameter in parameters_in(module))
+
+
+def running_modules() -> Iterator[Module]:
+    """Innermost first. Unlike `Calls.stack`, this has those of a steady step too."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_globals is globals() and frame.f_code.co_name == "call":
+            yield variables(frame)["module"]
+        frame = frame.f_back
 
 
 def install(runtime: Runtime) -> None:

@@ -1,0 +1,524 @@
+"""A NaN in compiled code gets the finding that eager code gives, and none of the user's code runs again."""
+
+import contextlib
+import hashlib
+import weakref
+
+import pytest
+import torch
+from scripts import run_script, write_script
+from support import SHARED, needs_shared
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+import hyperhooks
+
+BAD_STEP = 2
+UNCOMPILED_CALLS = []
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch._dynamo.reset()
+    UNCOMPILED_CALLS.clear()
+
+
+class Block(nn.Module):
+    """Its fault is a function of the activations and of `level`, which is 1 in a sound step."""
+
+    def __init__(self, fault):
+        super().__init__()
+        self.linear, self.drop, self.middle = nn.Linear(8, 8), nn.Dropout(0.3), Middle(fault)
+
+    def forward(self, x):
+        return x + self.middle(self.drop(self.linear(x)))
+
+
+class Middle(nn.Module):
+    def __init__(self, fault):
+        super().__init__()
+        self.fault = fault
+        self.register_buffer("level", torch.ones(()))
+
+    def forward(self, x):
+        if not torch.compiler.is_compiling():
+            UNCOMPILED_CALLS.append(1)
+        return self.fault(x, self.level)
+
+
+class Net(nn.Module):
+    def __init__(self, fault, call=lambda block, x: block(x), depth=3):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.norm, self.last = nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 2)
+        self.blocks = nn.ModuleList(Block(fault) for _ in range(depth))
+        self.call = call
+
+    def forward(self, features):
+        x = self.norm(self.first(features))
+        for block in self.blocks:
+            x = self.call(block, x)
+        return self.last(x)
+
+
+def domain(x, level):
+    return (x.tanh() + 2 * level).log()
+
+
+def pole(x, level):
+    return (x - x.detach() + level).sqrt() + x
+
+
+def overflow(x, level):
+    return (x.tanh() + 200 * (1 - level)).exp()
+
+
+def mask(x, level):
+    return (x + torch.where(level > 0, 0, -torch.inf)).softmax(-1)
+
+
+def unused_branch(x, level):
+    shifted = x.tanh() + 2 * level
+    return torch.where(shifted > 0, shifted.sqrt(), x)
+
+
+def dropped_entries(x, level):
+    return x + 1 / (x.detach().abs() + level)
+
+
+class Divide(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, level):
+        ctx.save_for_backward(level)
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient / ctx.saved_tensors[0], None
+
+
+def own_function(x, level):
+    return Divide.apply(x, level)
+
+
+def backward_pass(model, loss):
+    return lambda x, y: loss(model(x), y).backward()
+
+
+def whole_model(model, loss, compile):
+    return backward_pass(compile(model), loss)
+
+
+def by_block(model, loss, compile):
+    for block in model.blocks:
+        block.compile(**compile.keywords)
+    return backward_pass(model, loss)
+
+
+def wrapped_blocks(model, loss, compile):
+    model.blocks = nn.ModuleList(map(compile, model.blocks))
+    return backward_pass(model, loss)
+
+
+def compiled_loss(model, loss, compile):
+    return backward_pass(model, compile(loss))
+
+
+def model_and_loss(model, loss, compile):
+    return backward_pass(compile(model), compile(loss))
+
+
+def whole_step(model, loss, compile):
+    return compile(backward_pass(model, loss))
+
+
+def eager(model, loss, compile):
+    return backward_pass(model, loss)
+
+
+class Compile:
+    def __init__(self, **keywords):
+        self.keywords = keywords
+
+    def __call__(self, code):
+        return torch.compile(code, **self.keywords)
+
+
+def spoil_second_block(model, x, y, is_bad):
+    model.blocks[1].middle.level.fill_(0 if is_bad else 1)
+
+
+def squared_error(output, target):
+    return (output - target).square().mean()
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(
+        model,
+        style,
+        backend="aot_eager",
+        config="1",
+        loss=squared_error,
+        spoil=spoil_second_block,
+        goes_on=False,
+        **options,
+    ):
+        """Leaves a hash of the weights and of the global generator in `model.bits`."""
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        attached = config and hyperhooks.attach(model, optimizer, config=config, dir=tmp_path)
+        step = style(model, loss, Compile(backend=backend, **options))
+        with attached or contextlib.nullcontext():
+            for number in range(BAD_STEP + 2):
+                rows = 6 + number * bool(options.get("dynamic"))
+                x, y = torch.randn(rows, 4), torch.randn(rows, 2)
+                spoil(model, x, y, number == BAD_STEP)
+                optimizer.zero_grad()
+                step(x, y)
+                if goes_on:
+                    for weight in model.parameters():
+                        weight.grad.nan_to_num_(0, 0, 0)
+                optimizer.step()
+        state = [*model.parameters(), *model.buffers(), torch.get_rng_state()]
+        model.bits = hashlib.sha256(b"".join(item.detach().numpy().tobytes() for item in state)).digest()
+        return attached
+
+    return run
+
+
+def about_nan(attached):
+    (finding,) = [item for item in attached.findings if item.code.startswith(("nan-", "nonfinite-"))]
+    return finding
+
+
+def place(attached):
+    finding = about_nan(attached)
+    names = ("cause", "operator", "source", "own_source", "module", "direction", "node", "provisional")
+    return finding.code, finding.step, finding.owner_fqn, *map(finding.facts.get, names)
+
+
+def assert_as_in_eager(run, make, style, **options):
+    expected = run(make(), eager, **{**options, "goes_on": False})
+    assert about_nan(expected).facts["operator"]
+    UNCOMPILED_CALLS.clear()
+    found = run(make(), style, **options)
+    assert place(found) == place(expected)
+    assert not UNCOMPILED_CALLS or style is compiled_loss
+    return about_nan(found), about_nan(expected)
+
+
+@pytest.mark.parametrize("fault", [domain, pole, overflow, mask, unused_branch, dropped_entries])
+def test_each_cause_has_the_facts_of_eager_code(run, fault):
+    found, expected = assert_as_in_eager(run, lambda: Net(fault), whole_model)
+    assert (found.owner_fqn, found.message) == ("blocks.1.middle", expected.message)
+
+
+@pytest.mark.parametrize("fault", [domain, pole])
+@pytest.mark.parametrize("style", [by_block, wrapped_blocks, compiled_loss, model_and_loss, whole_step])
+def test_each_way_of_compiling(run, style, fault):
+    assert_as_in_eager(run, lambda: Net(fault), style)
+
+
+@pytest.mark.parametrize("fault", [domain, pole])
+def test_the_preset_that_traces(run, fault):
+    assert_as_in_eager(run, lambda: Net(fault), by_block, config="nan")
+
+
+def with_graph_break(block, x):
+    torch._dynamo.graph_break()
+    return block(x)
+
+
+def checkpointed(block, x):
+    return checkpoint(block, x, use_reentrant=False)
+
+
+def reentrant(block, x):
+    return checkpoint(block, x, use_reentrant=True)
+
+
+def under_autocast(block, x):
+    with torch.autocast("cpu", torch.bfloat16):
+        return block(x)
+
+
+@pytest.mark.parametrize("fault", [domain, pole])
+@pytest.mark.parametrize(
+    ("call", "style"),
+    [
+        (with_graph_break, whole_model),
+        (with_graph_break, whole_step),
+        (checkpointed, whole_model),
+        (checkpointed, by_block),
+        (reentrant, by_block),
+        (under_autocast, whole_model),
+    ],
+)
+def test_breaks_checkpoints_and_autocast(run, call, style, fault):
+    assert_as_in_eager(run, lambda: Net(fault, call), style)
+
+
+@pytest.mark.parametrize("fault", [domain, pole])
+def test_dynamic_shapes(run, fault):
+    assert_as_in_eager(run, lambda: Net(fault), whole_model, dynamic=True)
+
+
+@pytest.mark.parametrize("fault", [domain, pole])
+@pytest.mark.parametrize("style", [compiled_loss, whole_step])
+@pytest.mark.parametrize("config", ["1", "nan"])
+def test_a_fault_in_a_compiled_loss(run, style, fault, config):
+    def loss(output, target):
+        return fault(output, target[0, 0]).mean()
+
+    def spoil(model, x, y, is_bad):
+        y[0, 0] = 0 if is_bad else 1
+
+    found, _ = assert_as_in_eager(run, lambda: Net(domain), style, loss=loss, spoil=spoil, config=config)
+    assert found.owner_fqn == "<loss>"
+
+
+@pytest.mark.parametrize("style", [whole_model, whole_step])
+@pytest.mark.parametrize("owner", ["features", "last.weight"])
+def test_bad_data_and_bad_weights(run, style, owner):
+    def spoil(model, x, y, is_bad):
+        if is_bad:
+            (x if owner == "features" else model.last.weight.data)[1, 1] = torch.nan
+
+    assert assert_as_in_eager(run, lambda: Net(domain), style, spoil=spoil)[0].owner_fqn == owner
+
+
+def test_the_backward_of_an_autograd_function(run):
+    finding, expected = (about_nan(run(Net(own_function), style)) for style in (whole_model, eager))
+    assert (finding.code, finding.owner_fqn) == ("nan-in-backward", "blocks.1.middle")
+    for fact in ("source", "backward_operator", "inputs"):
+        assert finding.facts[fact] == expected.facts[fact]
+
+
+@pytest.mark.parametrize("style", [whole_model, by_block])
+@pytest.mark.parametrize("fault", [domain, pole])
+def test_a_run_that_goes_on_is_told_at_once_and_keeps_its_bits(run, style, fault):
+    watched = Net(fault)
+    finding = about_nan(run(watched, style, goes_on=True))
+    assert (finding.owner_fqn, finding.facts["survived"]) == ("blocks.1.middle", True)
+    assert "provisional" not in finding.facts and not UNCOMPILED_CALLS
+    torch._dynamo.reset()
+    run(bare := Net(fault), style, config=None, goes_on=True)
+    assert watched.bits == bare.bits
+
+
+def test_a_fault_between_compiled_blocks_is_found_as_in_eager_code(run):
+    def between(block, x):
+        return pole(block(x), block.middle.level)
+
+    def make():
+        return Net(lambda x, level: x, between)
+
+    assert place(run(make(), by_block)) == place(run(make(), eager))
+
+
+def test_a_buffer_that_the_graph_ruins_is_not_taken_for_bad_from_the_start(run):
+    def running_mean(x, level):
+        result = domain(x, level)
+        level.add_(result.detach().mean().abs())
+        return result
+
+    assert about_nan(run(Net(running_mean), whole_model)).facts["operator"] == "log"
+
+
+def test_backward_is_played_piece_by_piece(run, monkeypatch):
+    """The activations of the whole model would not fit."""
+    monkeypatch.setattr("hyperhooks.runtime.compiled.replay._LEAST_PIECE", 8)
+    monkeypatch.setattr("hyperhooks.hooks.nan.playback.spare_host_bytes", lambda: 9_000)
+    finding = about_nan(run(Net(pole, under_autocast, depth=12), whole_model))
+    assert (finding.owner_fqn, finding.facts["operator"]) == ("blocks.1.middle", "sqrt")
+    assert not torch.is_autocast_enabled("cpu")
+
+
+def assert_blind(attached, reason):
+    finding = about_nan(attached)
+    assert finding.facts["cause"] == "unknown" and reason in finding.message
+    assert not UNCOMPILED_CALLS
+
+
+def test_a_replay_that_does_not_fit_is_blind(run, monkeypatch):
+    monkeypatch.setattr("hyperhooks.hooks.nan.playback.spare_host_bytes", lambda: 100)
+    assert_blind(run(Net(pole), whole_model), "do not fit into memory")
+
+
+def test_a_custom_operator_does_not_run_again(run):
+    calls = []
+
+    @torch.library.custom_op("nan_tests::log_of", mutates_args=())
+    def log_of(level: torch.Tensor) -> torch.Tensor:
+        calls.append(1)
+        return level.log()
+
+    log_of.register_fake(torch.empty_like)
+    assert_blind(run(Net(lambda x, level: x * log_of(level)), whole_model), "nan_tests::log_of")
+    assert len(calls) == 3 * (BAD_STEP + 2)
+
+
+def test_a_compiler_that_makes_the_nan_itself_is_the_suspect(run):
+    def miscompile(graph, examples):
+        for node in graph.graph.find_nodes(op="call_method", target="exp"):
+            node.target = "log"
+        graph.recompile()
+        return graph.forward
+
+    model = Net(lambda x, level: (x.tanh() + 2 * level).exp().tanh())
+    assert_blind(run(model, whole_model, miscompile), "the compiler")
+
+
+def test_an_origin_that_the_real_output_contradicts_is_not_sure(run):
+    def miscompile(graph, examples):
+        for node in graph.graph.find_nodes(op="call_method", target="log"):
+            node.target = "abs"
+        graph.recompile()
+        return graph.forward
+
+    def loss(output, target):
+        held.append(output)
+        return (output + target).mean()
+
+    def spoil(model, x, y, is_bad):
+        spoil_second_block(model, x, y, is_bad)
+        y[0] = torch.inf if is_bad else 0
+
+    held = []
+    finding = about_nan(run(Net(domain), whole_model, miscompile, loss=loss, spoil=spoil))
+    assert finding.facts["operator"] != "log" or finding.facts["provisional"]
+
+
+def test_a_sound_step_keeps_no_activation_between_blocks(run):
+    alive = []
+
+    def note(block, x):
+        x = block(x)
+        alive.append(weakref.ref(x.untyped_storage()))
+        return x
+
+    def spoil(model, x, y, is_bad):
+        assert not any(storage() for storage in alive)
+
+    run(Net(domain, note), by_block, spoil=spoil)
+    assert len(alive) == 3 * (BAD_STEP + 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("style", [whole_model, by_block])
+@pytest.mark.parametrize("fault", [domain, pole, mask])
+def test_inductor(run, style, fault):
+    assert_as_in_eager(run, lambda: Net(fault), style, backend="inductor")
+
+
+@pytest.mark.slow
+def test_inductor_has_its_own_random_numbers_again(run):
+    class Noisy(nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.linear = nn.Linear(4, 200)
+
+        def forward(self, features):
+            x = self.linear(features)
+            noise = torch.randn_like(x).abs() + torch.rand(x.shape) + torch.randint(1, 9, x.shape)
+            return (functional.dropout(x.t(), 0.3).t().abs() * noise + features[0, 0]).log()
+
+    def loss(output, target):
+        outputs.append(output.detach())
+        return output.mean()
+
+    def spoil(model, x, y, is_bad):
+        x[0, 0] = 0 if is_bad else 1
+
+    outputs = []
+    facts = about_nan(run(Noisy(), whole_model, "inductor", loss=loss, spoil=spoil)).facts
+    real = outputs[BAD_STEP]
+    assert "provisional" not in facts and facts["output"]["inf"] == real.isinf().sum()
+    assert facts["output"]["mean"] == pytest.approx(real[real.isfinite()].mean().item(), rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", [domain, pole])
+def test_an_overflow_that_a_fused_kernel_never_has_is_not_sure(run, fault):
+    def fused(x, level):
+        large = (x.tanh() + 300).half()
+        return fault(x, level) + (large * large / 60000).float()
+
+    finding = about_nan(run(Net(fused), whole_model, "inductor"))
+    assert finding.facts["operator"] == {domain: "log", pole: "sqrt"}[fault]
+    assert finding.facts["provisional"]
+
+
+LLAMA = """
+import hashlib, sys, torch, transformers
+from torch._dynamo.utils import counters
+
+torch.manual_seed(0)
+config = transformers.LlamaConfig(
+    vocab_size=32, hidden_size=16, intermediate_size=32, num_hidden_layers=2, num_attention_heads=2,
+    rms_norm_eps=0.0, pad_token_id=0, attention_dropout=0.1, use_cache=False)
+model = transformers.LlamaForCausalLM(config)
+optimizer = torch.optim.AdamW(model.parameters())
+called = torch.compile(model) if sys.argv[1] == "compiled" else model
+for step in range(4):
+    tokens = torch.randint(1, 32, (2, 8))
+    tokens[0, 3] *= step != 2  # its embedding is all zeros
+    called(input_ids=tokens, labels=tokens).loss.backward()
+    if step == 2 and sys.argv[1] == "compiled":
+        for weight in model.parameters():
+            weight.grad.nan_to_num_(0, 0, 0)
+    optimizer.step()
+    optimizer.zero_grad()
+state = [*model.parameters(), torch.get_rng_state()]
+bits = hashlib.sha256(b"".join(item.detach().numpy().tobytes() for item in state)).hexdigest()
+print(bits, counters["inductor"]["fxgraph_cache_miss"] > 0)
+"""
+
+
+def place_in(outcome):
+    assert outcome.status == 0 and "Training goes on" not in outcome.stderr, outcome.stderr
+    return place(outcome.run)
+
+
+@pytest.mark.slow
+def test_a_llama_on_a_cache_that_a_bare_run_wrote_and_on_a_cold_one(tmp_path):
+    script = write_script(tmp_path, LLAMA)
+
+    def launch(manner, hyperhooks, cache):
+        folder = tmp_path / cache
+        return run_script(
+            script, manner, folder=tmp_path, hyperhooks=hyperhooks, TORCHINDUCTOR_CACHE_DIR=folder
+        )
+
+    expected = place_in(launch("eager", "1", "unused"))
+    assert expected[2:5] == ("model.layers.0.input_layernorm", "domain", "rsqrt")
+    bits = launch("compiled", "", "bare").final.split()[0]
+    for cache, misses in (("bare", False), ("own", True), ("own", False)):
+        outcome = launch("compiled", "1", cache)
+        assert (place_in(outcome), outcome.final) == (expected, f"{bits} {misses}")
+
+
+COMPILING = """
+import os, runpy, sys, torch
+
+made = torch.optim.Optimizer.__init__
+
+def compile_model(optimizer, *args, **kwargs):
+    sys._getframe(2).f_globals["model"].compile(backend=sys.argv[2])
+    made(optimizer, *args, **kwargs)
+
+torch.optim.Optimizer.__init__ = compile_model
+sys.path[0] = os.path.dirname(sys.argv[1])
+runpy.run_path(sys.argv[1])
+"""
+
+
+@needs_shared
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["nan_in_forward", "nan_in_backward"])
+def test_the_shared_cases(tmp_path, name, backend):
+    case = SHARED / "faults" / "cases" / f"{name}.py"
+    compiled = run_script(write_script(tmp_path, COMPILING), case, backend, folder=tmp_path)
+    assert place_in(compiled) == place_in(run_script(case, folder=tmp_path))
