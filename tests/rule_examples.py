@@ -57,11 +57,14 @@ def rows(count):
     return x, x[:, :3].argmax(1)
 
 
-def stage(source):
+def stage(source, compiles):
     """Only the model that an example names is made, so that no other is left untrained."""
     name = next((name for name in _MODELS if f"{name}(" in source or f"{name}." in source), "model")
     name = "model" if "model" in source.split("(")[1] or "model.encoder" in source else name
     model = _MODELS[name]()
+    if compiles:
+        torch.compiler.reset()
+        model.compile(backend="aot_eager")
     x, y = rows(8)
     ids, mask = padded(end=STOP)
     ids[-1, 0] = VOCABULARY - 1
@@ -122,9 +125,9 @@ def stage(source):
     return names
 
 
-def perform(source):
+def perform(source, compiles=False):
     """An example is a whole run if it calls `train`, and otherwise a step, or only that step's loss."""
-    names = stage(source)
+    names = stage(source, compiles)
     if "train(" in source.replace(".train(", ""):
         return exec(source, names)
     if ".backward(" not in source:

@@ -14,23 +14,27 @@ from hyperhooks.rules import default_rules
 from hyperhooks.rules.pages import MARK, pages
 
 each_rule = pytest.mark.parametrize("rule", default_rules(), ids=lambda rule: rule.function.__name__)
+eager_and_compiled = pytest.mark.parametrize(
+    "compiles", [pytest.param(False, id="eager"), pytest.param(True, id="compiled", marks=pytest.mark.slow)]
+)
 
 
 def example(rule, lead):
     return textwrap.dedent(re.search(rf"^{lead}:\n\n((?:    .*\n?)+)", rule.explanation, re.MULTILINE)[1])
 
 
-def watched(source, folder, may_raise=()):
+def watched(source, folder, compiles, may_raise=()):
     torch.manual_seed(0)
     with hyperhooks.attach(dir=folder) as run, contextlib.suppress(*may_raise):
-        perform(source)
+        perform(source, compiles)
     assert not run.lapses or may_raise
     return run
 
 
 @each_rule
-def test_the_bad_example_is_found_by_its_own_rule(rule, tmp_path):
-    run = watched(example(rule, "Bad"), tmp_path, may_raise=[IndexError])
+@eager_and_compiled
+def test_the_bad_example_is_found_by_its_own_rule(rule, compiles, tmp_path):
+    run = watched(example(rule, "Bad"), tmp_path, compiles, may_raise=[IndexError])
     alarms = [finding for finding in run.findings if finding.is_alarm]
     assert [finding.code for finding in alarms] == [rule.code], "\n".join(map(str, run.findings))
     assert alarms[0].why_unsafe in " ".join(rule.explanation.split())
@@ -38,8 +42,9 @@ def test_the_bad_example_is_found_by_its_own_rule(rule, tmp_path):
 
 
 @each_rule
-def test_the_good_example_is_quiet(rule, tmp_path):
-    run = watched(example(rule, "Good"), tmp_path)
+@eager_and_compiled
+def test_the_good_example_is_quiet(rule, compiles, tmp_path):
+    run = watched(example(rule, "Good"), tmp_path, compiles)
     assert not [str(finding) for finding in run.findings if finding.is_alarm]
     assert not next(check for check in run.checks if check.name == rule.check).blind
 

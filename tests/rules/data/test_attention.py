@@ -183,10 +183,17 @@ def test_packing_by_hand(mixer, compiles, separates):
     assert status_of(run, "packed-documents").status == ("passed" if separates else "failed")
 
 
-def test_what_a_compiled_model_hides_is_skipped_and_not_passed():
-    run = train(compiled(Encoder(lambda mask: mask.float())), lambda m, _: m(*padded(tight=False)), range(4))
-    packed = train(
-        compiled(Packed("fused", False)), lambda m, _: token_loss(m(t := text(), PACKED)[:, :-1], t[:, 1:])
+@torch.library.custom_op("hyperhooks_tests::same_ids", mutates_args=())
+def same_ids(ids: torch.Tensor) -> torch.Tensor:
+    return ids.clone()
+
+
+same_ids.register_fake(lambda ids: torch.empty_like(ids))
+
+
+def test_what_lies_behind_a_custom_operator_is_blind_and_not_passed():
+    model = Encoder(lambda mask: same_ids(mask).float())
+    check = status_of(
+        train(compiled(model), lambda m, _: m(*padded(tight=False)), range(4)), "attention-mask"
     )
-    for check in (status_of(run, "attention-mask"), status_of(packed, "packed-documents")):
-        assert check.status == "skipped" and "compiled" in check.reason
+    assert check.blind and "hyperhooks_tests::same_ids" in check.reason

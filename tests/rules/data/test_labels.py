@@ -9,6 +9,7 @@ from data_runs import (
     START,
     STOP,
     Decoder,
+    compiled,
     expect,
     llava,
     padded,
@@ -42,8 +43,29 @@ def test_every_label_is_ignored(reduction, index):
     expect(run, IGNORED, "labels", f"ignore index, {index}")
 
 
-def test_a_loss_mask_of_zeros():
-    expect(train(Weighted(), lambda m, _: m(text(), torch.zeros(6, 12))), IGNORED, "loss_mask")
+@pytest.mark.parametrize("build", [lambda model: model, compiled])
+def test_a_loss_mask_of_zeros(build):
+    expect(train(build(Weighted()), lambda m, _: m(text(), torch.zeros(6, 12))), IGNORED, "loss_mask")
+
+
+class PerToken(Decoder):
+    def forward(self, tokens):
+        return token_loss(super().forward(tokens)[:, :-1], tokens[:, 1:], reduction="none")
+
+
+@pytest.mark.parametrize(
+    ("kind", "loss", "code"),
+    [
+        (Weighted, lambda model, ids, mask: model(ids, mask), None),
+        (Weighted, lambda model, ids, mask: model(ids, torch.ones_like(mask)), "padding-trained-on"),
+        (PerToken, lambda model, ids, mask: (model(ids) * mask[:, 1:].flatten()).mean(), None),
+        (PerToken, lambda model, ids, mask: model(ids).mean(), "padding-trained-on"),
+    ],
+)
+def test_a_compiled_loss_that_is_masked_afterwards(kind, loss, code):
+    run = train(compiled(kind(padding_idx=FILL)), lambda model, _: loss(model, *padded(tight=False)))
+    expect(run, code)
+    assert status_of(run, "padding-not-trained-on").status == ("failed" if code else "passed")
 
 
 @pytest.mark.parametrize("blank", [(0,), (0, 1), (4,)])

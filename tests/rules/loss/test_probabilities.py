@@ -62,13 +62,10 @@ def test_the_layer_is_named(build):
     expect(train(build(model), on_classes(F.cross_entropy)), CODE, "activation (Softmax)")
 
 
-def test_a_loss_inside_a_compiled_model_is_skipped():
+def test_a_loss_inside_a_compiled_model_is_checked():
     class Whole(nn.Linear):
         def forward(self, x, y):
             return F.cross_entropy(super().forward(x), y)
 
     run = train(compiled(Whole(4, 5)), lambda model, _: model(torch.randn(8, 4), torch.randint(5, (8,))))
-    assert (status_of(run, "logits").status, "compiled" in status_of(run, "logits").reason) == (
-        "skipped",
-        True,
-    )
+    assert status_of(run, "logits").status == "passed"
