@@ -28,7 +28,7 @@ def test_a_suspicion_about_a_compiled_model_changes_nothing():
         model.calls = torch.zeros(())
         fast, optimizer = compiled(model), torch.optim.SGD(model.parameters(), lr=0.01)
         if watched:
-            assert status_of(train(fast, next_token), "label-shift").status == "skipped"
+            assert status_of(train(fast, next_token), "label-shift").status == "passed"
         for step in () if watched else range(5):
             optimizer.zero_grad()
             next_token(fast, step).backward()
