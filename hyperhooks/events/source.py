@@ -28,6 +28,11 @@ def is_library(filename: str) -> bool:
     return filename.startswith((*_LIBRARY_FOLDERS, "<frozen")) or f"{os.sep}site-packages{os.sep}" in filename
 
 
+def is_standard_library(filename: str) -> bool:
+    in_python = filename.startswith((sysconfig.get_path("stdlib"), "<frozen"))
+    return in_python and f"{os.sep}site-packages{os.sep}" not in filename
+
+
 @lru_cache(maxsize=4096)
 def short_path(filename: str) -> str:
     """A path from site-packages, the working directory or the script's folder, where it is under one."""

@@ -1,0 +1,1 @@
+"""Why a compiled run is slow."""
