@@ -61,10 +61,11 @@ def read_guard(reason: str) -> tuple[str, list[Place]]:
     first_line, _, stack = reason.partition("\n")
     guard = re.sub(r"^[\d/!_]+: ", "", first_line).partition("  ")[0].strip()
     places = [(filename, int(line)) for filename, line in _STACK_LINE.findall(stack)]
-    if not places and (comment := _COMMENT_LINE.search(first_line)):
+    if not places and (comments := _COMMENT_LINE.findall(first_line)):
+        short, line = comments[-1]  # an earlier one is only the first use of a size
         # torch cuts off the start of the path, but it has read the file to quote the line.
-        files = (filename for filename in list(linecache.cache) if _shorten(filename) == comment[1])
-        places = [(filename, int(comment[2])) for filename in files]
+        files = (filename for filename in list(linecache.cache) if _shorten(filename) == short)
+        places = [(filename, int(line)) for filename in files]
     return guard, places
 
 

@@ -11,6 +11,7 @@ from torch import nn
 import hyperhooks
 
 CHECKS = ("keeps-recompiling", "recompile-limit-hit", "graph-breaks")
+NAMES_LINES_OF_VALUES = torch.__version__ >= "2.9"
 
 
 @pytest.fixture(autouse=True)
@@ -89,7 +90,7 @@ def test_a_counter(most, code):
     assert statuses == ["failed" if name == code else "passed" for name in CHECKS]
     assert finding.facts["guard"] == "self.calls == 7" and finding.step == 8
     assert finding.facts["called_at"].endswith(line_of(train, "backward"))
-    if torch.__version__ >= "2.9":  # before, torch puts a hint in place of the line
+    if NAMES_LINES_OF_VALUES:
         assert finding.facts["source"].endswith(line_of(Counting.middle, "self.calls"))
 
 
@@ -101,6 +102,18 @@ def test_static_shapes_that_vary(most, code):
     assert finding.facts["source"].endswith(line_of(train, "backward"))
 
 
+class BySize(Net):
+    def middle(self, hidden):
+        return hidden * 2 if hidden.shape[0] > 5 else hidden
+
+
+def test_a_branch_on_a_size():
+    with limit(1):
+        (finding,), _ = watch(lambda: train(BySize(), [3, 7], dynamic=True))
+    assert finding.code == "recompile-limit-hit" and "Pad" in finding.remediation
+    assert finding.facts["source"].endswith(line_of(BySize.middle, "> 5"))
+
+
 def test_a_string_is_guarded_and_stays_out_of_the_finding():
     def scaled(hidden, text):
         return hidden * len(text)
@@ -110,7 +123,8 @@ def test_a_string_is_guarded_and_stays_out_of_the_finding():
     with limit(64):
         (finding,), _ = watch(lambda: train(model, [4] * 12, lambda x: compiled(model(x), next(texts))))
     assert (finding.code, finding.owner_fqn) == ("keeps-recompiling", "scaled")
-    assert finding.facts["source"].endswith(line_of(scaled, "len(text)"))
+    if NAMES_LINES_OF_VALUES:
+        assert finding.facts["source"].endswith(line_of(scaled, "len(text)"))
     assert "private" not in str(finding.to_json())
 
 
@@ -280,8 +294,9 @@ LLAMA = """
 @pytest.mark.slow
 def test_a_llama_with_static_shapes(tmp_path):
     (finding,) = run_script(write_script(tmp_path, LLAMA), "static", folder=tmp_path).alarms
-    assert (finding.code, finding.owner_fqn) == ("recompile-limit-hit", "LlamaForCausalLM")
-    assert "input_ids" in finding.facts["guard"] and finding.facts["source"] == "train.py:21"
+    assert (finding.code, finding.facts["called_at"]) == ("recompile-limit-hit", "train.py:21")
+    if torch.__version__ >= "2.9":  # 2.8 breaks the graph, and reaches the limit in an inner module
+        assert finding.owner_fqn == "LlamaForCausalLM" and "input_ids" in finding.facts["guard"]
 
 
 def assert_quiet(outcome):
