@@ -60,6 +60,7 @@ lint: $(VENV)/with-test
 benchmark: $(VENV)/with-test
 	$(BIN)/python benchmarks/kernel.py
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/compiled.py
 	$(BIN)/python benchmarks/launches.py
 	$(BIN)/python benchmarks/long_run.py
 

@@ -129,9 +129,35 @@ def survive_a_nan(model: Any, workload: Workload) -> None:
     assert not loss.isfinite()
 
 
-def train(variant: str, workload: Workload, folder: str, pipe: Connection) -> None:
+def log_into(folder: str) -> None:
     os.dup2(os.open(Path(folder, "log"), os.O_WRONLY | os.O_CREAT), 1)
     os.dup2(1, 2)
+
+
+def cpu_time() -> float:
+    """Of all threads, and of the child processes that have ended, such as a C++ compiler."""
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
+
+
+def take_turns(step: Callable[[], None], pipe: Connection, own: list[float]) -> None:
+    """Run as many steps as the pipe asks for, and answer with their cost."""
+    pipe.send(None)
+    last, own[0] = cpu_time(), 0.0
+    elsewhere = last - time.thread_time()
+    while steps := pipe.recv():
+        for _ in range(steps):
+            step()
+        # CPU time since the last turn, so that work in the background counts too.
+        now = cpu_time()
+        before, elsewhere = elsewhere, now - time.thread_time()
+        own[0] += elsewhere - before
+        pipe.send(((now - last) / steps, own[0] / steps, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
+        last, own[0] = now, 0.0
+
+
+def train(variant: str, workload: Workload, folder: str, pipe: Connection) -> None:
+    log_into(folder)
     import torch
     from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -154,22 +180,15 @@ def train(variant: str, workload: Workload, folder: str, pipe: Connection) -> No
         < torch.linspace(1, 0.5, workload.batch[0])[:, None] * workload.batch[1]
     )
     more = {"padding_mask": mask} if variant == PADDED_STATS else {}
-    pipe.send(None)
-    last, own[0] = time.process_time(), 0.0
-    elsewhere = last - time.thread_time()
-    while steps := pipe.recv():
-        for _ in range(steps):
-            ids = torch.randint(model.config.vocab_size, workload.batch)
-            with window():
-                model(input_ids=ids, labels=ids, **more).loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        # CPU time since the last turn, so that work in the background counts too.
-        now = time.process_time()
-        before, elsewhere = elsewhere, now - time.thread_time()
-        own[0] += elsewhere - before
-        pipe.send(((now - last) / steps, own[0] / steps, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
-        last, own[0] = now, 0.0
+
+    def step() -> None:
+        ids = torch.randint(model.config.vocab_size, workload.batch)
+        with window():
+            model(input_ids=ids, labels=ids, **more).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    take_turns(step, pipe, own)
 
 
 @dataclass
@@ -189,10 +208,10 @@ class Runner:
         self.own.append(own)
 
 
-def start(variant: str, workload: Workload, folder: str) -> Runner:
+def start(variant: str, workload: Workload, folder: str, target: Callable[..., None] = train) -> Runner:
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    process = context.Process(target=train, args=(variant, workload, tempfile.mkdtemp(dir=folder), theirs))
+    process = context.Process(target=target, args=(variant, workload, tempfile.mkdtemp(dir=folder), theirs))
     process.start()
     theirs.close()
     ours.recv()
