@@ -92,6 +92,12 @@ class Unpadded(NamedTuple):
 UNPADDED_SIZE = 5 + SKETCH_SIZE
 """As it is stored: tokens, elements, non-finite values, zeros, the norm and the sketch."""
 
+REAL, RECOMPUTED, RECOMPUTED_RANDOM = "real", "recomputed", "recomputed-random"
+"""A row's origin: the run's own tensor; our recomputation of a compiled graph; that, after a random draw."""
+RECOMPUTED_NOTE = "recomputed"
+"""A run with recomputed rows has it. It holds the largest gap to a real result that was only rounding."""
+COMPILER_SUSPECT = "compiled-result-differs"
+
 
 class Row(NamedTuple):
     """One tensor, seen once. A row of the statistics table."""
@@ -117,7 +123,8 @@ class Row(NamedTuple):
     padding: int = Padding.UNRELATED
     unpadded: Unpadded | None = None
     random: int = 0
-    """A fingerprint of the model's random generator when this was made in forward; 0 if none was taken."""
+    """A fingerprint of the model's random generator when this was made; 0 if none was taken."""
+    origin: str = REAL
 
 
 @dataclass(frozen=True)

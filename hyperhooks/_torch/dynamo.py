@@ -99,6 +99,15 @@ def last_node(tracer: Any) -> Any:
     return next(iter(reversed(graph.nodes)), graph)
 
 
+def traced_frames(tracer: Any) -> tuple[tuple[str, int], ...]:
+    """The file and line of each frame that is being traced, innermost first."""
+    found = []
+    while tracer is not None:
+        found.append((tracer.f_code.co_filename, tracer.lineno))
+        tracer = getattr(tracer, "parent", None)
+    return tuple(found)
+
+
 def is_stored_elsewhere(output_graph: Any) -> bool:
     """Whether the backend's result is exported or serialized, so that nothing may stand in for it."""
     return bool(output_graph.export) or getattr(output_graph, "package", None) is not None

@@ -14,10 +14,10 @@ from hyperhooks.analysis.merge import STATE_KINDS, STATISTICS, merge
 from hyperhooks.analysis.progress import spans
 from hyperhooks.files import InputError, suggestion
 from hyperhooks.store import Run
-from hyperhooks.store.schema import SINCE_FORMAT_2, STATS, plain, strings
+from hyperhooks.store.schema import STATS, plain, strings
 
 _KINDS = ("input", "output", "grad_output", *STATE_KINDS)
-_COLUMNS = [name for name in STATS.names if name != "sketch" and name not in SINCE_FORMAT_2]
+_COLUMNS = [name for name in STATS.names if name not in ("sketch", "padding", "unpadded", "random")]
 
 
 class Listing:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from hyperhooks.collector.rows import Key
 from hyperhooks.events import RootCall
+from hyperhooks.events.compiled import Recomputation
 from hyperhooks.records import Padding, Unpadded
 from hyperhooks.tensors.padding import Tokens, measure_tokens, tokens_of
 
@@ -38,6 +39,7 @@ class Batches:
         self._of_micro: defaultdict[int, list[Tokens]] = defaultdict(list)
         self._of_output: dict[Key, list[Tokens]] = {}
         self._random = (-1, 0)
+        self._recomputation: Recomputation | None = None
 
     def begin(self, event: RootCall) -> None:
         if event.call is not self._call:
@@ -47,10 +49,17 @@ class Batches:
             self._device = next((weight.device for weight in weights if weight is not None), self._device)
 
     def describe(
-        self, tensor: Tensor, key: Key, event_order: int, operator: str | None
+        self,
+        tensor: Tensor,
+        key: Key,
+        event_order: int,
+        operator: str | None,
+        recomputation: Recomputation | None,
     ) -> tuple[int, Unpadded | None, int]:
-        """The last three fields of its row."""
+        """The fields `padding`, `unpadded` and `random` of its row."""
         root, name, kind, micro, call, slot = key
+        if kind == "grad":
+            return Padding.UNRELATED, None, self._random_state(event_order, None, None)
         if kind == "grad_output":
             batches = self._of_output.get((root, name, "output", micro, call, slot), self._of_micro[micro])
             random = 0
@@ -58,15 +67,24 @@ class Batches:
             batches = self._current
             if batches:
                 self._of_output[key] = batches
-            if self._random[0] != event_order and (operator is None or _may_draw(operator)):
-                self._random = event_order, self._fingerprint()
-            random = self._random[1]
+            random = self._random_state(event_order, operator, recomputation)
         if not batches:
             return Padding.UNRELATED, None, random
         return *measure_tokens(tensor, batches, slot == "labels", operator is not None), random
 
-    def _fingerprint(self) -> int:
+    def _random_state(
+        self, event_order: int, operator: str | None, recomputation: Recomputation | None
+    ) -> int:
+        may_have_drawn = operator is None or _may_draw(operator) or recomputation is not self._recomputation
+        if self._random[0] != event_order and may_have_drawn:
+            self._random, self._recomputation = (event_order, self._fingerprint(recomputation)), recomputation
+        return self._random[1]
+
+    def _fingerprint(self, recomputation: Recomputation | None) -> int:
         device = self._device
         module: Any = getattr(torch, device.type) if device.type in _DEVICES_WITH_HOST_STATE else None
-        state = torch.get_rng_state() if module is None else module.get_rng_state(device)
+        if recomputation is not None and device in recomputation.generators:
+            state = recomputation.generators[device].get_state()
+        else:
+            state = torch.get_rng_state() if module is None else module.get_rng_state(device)
         return zlib.crc32(state.numpy()[:_STATE_BYTES].data) + 1

@@ -11,7 +11,7 @@ from hyperhooks.collector.batches import Batches
 from hyperhooks.events import Hook, RootCall
 from hyperhooks.events.source import describe_failure
 from hyperhooks.findings import Finding
-from hyperhooks.records import Row, Stats, Unpadded
+from hyperhooks.records import REAL, Row, Stats, Unpadded
 from hyperhooks.tensors import tensor_stats
 from hyperhooks.tensors.measure import describe, measure
 
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from hyperhooks.store.writer import RawTensor
 
 _PER_SAMPLE_KINDS = frozenset({"input", "output", "grad_output"})
+_BATCH_KINDS = _PER_SAMPLE_KINDS | {"grad"}
 _NO_BATCH: tuple[int, Unpadded | None, int] = (0, None, 0)
 _new_row = tuple.__new__  # a third of the cost of calling Row, and this runs for every tensor
 
@@ -132,18 +133,38 @@ class Context:
         ):
             row = earlier._replace(source=source or earlier.source, values=values or earlier.values)
         else:
+            recomputation = self.run.recomputation
+            origin = REAL if recomputation is None or kind == "param" else recomputation.origin_of(tensor)
             if rows.with_layout is not None and kind in _PER_SAMPLE_KINDS:
                 tensor = rows.with_layout(tensor, key)
             info, packed = measure(tensor, kind in _PER_SAMPLE_KINDS) if read else (describe(tensor), None)
             more = _NO_BATCH
-            if rows.batches is not None and packed is not None and kind in _PER_SAMPLE_KINDS:
-                more = rows.batches.describe(tensor, key, rows.event_order, operator)
+            if rows.batches is not None and packed is not None and kind in _BATCH_KINDS:
+                more = rows.batches.describe(tensor, key, rows.event_order, operator, recomputation)
             row = _new_row(
-                Row, (self.run.step, *key, rows.order, info, packed, operator, parent, source, values, *more)
+                Row,
+                (
+                    self.run.step,
+                    *key,
+                    rows.order,
+                    info,
+                    packed,
+                    operator,
+                    parent,
+                    source,
+                    values,
+                    *more,
+                    origin,
+                ),
             )
             rows.order += 1
         rows.held[key] = row
         return row
+
+    @property
+    def next_row(self) -> int:
+        """The `order` that the next row of this step will have."""
+        return self._rows.order
 
     def follow_batch(self, event: RootCall) -> None:
         """From here to the end of the step, rows also tell of this call's padding and random state."""

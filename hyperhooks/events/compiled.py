@@ -12,9 +12,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hyperhooks.events.loop import Event
+from hyperhooks.records import REAL, RECOMPUTED, RECOMPUTED_RANDOM
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Generator, Tensor
 
     from hyperhooks.events.model import Root
     from hyperhooks.events.operators import Lines
@@ -26,17 +27,24 @@ class Recomputation:
     """The ids of the graph's inputs, which are the run's own tensors."""
     has_drawn: bool = False
     """A random operator has run. The compiled code may draw other numbers, and so get other values."""
+    generators: dict[Any, Generator] = field(default_factory=dict)
+    """The private one of each device that it has drawn on."""
+
+    def origin_of(self, tensor: Tensor) -> str:
+        return REAL if id(tensor) in self.real else RECOMPUTED_RANDOM if self.has_drawn else RECOMPUTED
 
 
 class GraphOutput(NamedTuple):
     real: Tensor
     recomputed: Tensor
     """The object that the events carried. If it is large, its values are gone by now."""
-    samples: tuple[Tensor, Tensor] | None
-    """The same few elements of both, if random numbers have no part in them."""
     module: str | None
     """The innermost module that was running when it was made."""
     lines: Lines
+    gap: float | None
+    """Between the two, relative to their size. Only results with a gradient are compared."""
+    limit: float
+    """The gap that rounding explains."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,5 +62,5 @@ class CompiledCall(Event):
     hidden: str | None
     """Why the graph, or its rest from some node on, was not recomputed. If no graph is known, as for
     TorchScript, there are no inputs and no result either."""
-    least_precise: Any = None
-    """The floating dtype with the fewest digits among those that the recomputation met."""
+    unchecked: str | None = None
+    """Why outputs that were recomputed could not be compared with the real ones."""

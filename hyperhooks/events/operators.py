@@ -10,7 +10,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from hyperhooks.events.loop import Event, Mode
-from hyperhooks.events.source import is_library, short_path
+from hyperhooks.events.source import is_library, short_path, stand_ins
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -102,25 +102,24 @@ class Save(Event):
 _NOWHERE = Lines()
 _places: dict[str, tuple[str, bool]] = {}
 """For each file: its short path, which is empty for torch's and ours, and whether it is a library's."""
-_stand_in: list[tuple[FrameType, Site]] = []
 
 
 @contextlib.contextmanager
 def called_from(frame: FrameType, site: Site) -> Iterator[None]:
     """In a replay, what lies above `frame` is not the user's call. `site` is where that was."""
-    _stand_in.append((frame, site))
+    stand_ins.append((frame, site))
     try:
         yield
     finally:
-        _stand_in.pop()
+        stand_ins.pop()
 
 
 def recorded_site() -> Site | None:
-    return _stand_in[-1][1] if _stand_in else None
+    return stand_ins[-1][1] if stand_ins else None
 
 
 def calling_lines() -> Lines:
-    boundary, above = (_stand_in[-1][0], _stand_in[-1][1].lines) if _stand_in else (None, _NOWHERE)
+    boundary, above = (stand_ins[-1][0], stand_ins[-1][1].lines) if stand_ins else (None, _NOWHERE)
     frame: FrameType | None = sys._getframe(1)
     nearest = None
     while frame is not None and frame is not boundary:

@@ -9,15 +9,21 @@ import traceback
 from collections.abc import Iterator
 from functools import lru_cache
 from types import FrameType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from hyperhooks.events.operators import Site
 
 _PLUMBING = ("hyperhooks", "torch")
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+stand_ins: list[tuple[FrameType, Site]] = []
+"""See `called_from`."""
 
 
-def frames() -> Iterator[FrameType]:
+def frames(boundary: FrameType | None = None) -> Iterator[FrameType]:
     """The calling frames outside hyperhooks and torch, innermost first."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
+    while frame is not None and frame is not boundary:
         if str(frame.f_globals.get("__name__")).partition(".")[0] not in _PLUMBING:
             yield frame
         frame = frame.f_back
@@ -42,11 +48,14 @@ def short_path(filename: str) -> str:
 
 def source_line(own_code: bool = False) -> str | None:
     """`file:line` of the nearest caller outside torch; with `own_code`, outside all installed packages."""
-    for frame in frames():
+    for frame in frames(stand_ins[-1][0] if stand_ins else None):
         filename = frame.f_code.co_filename
         if not (own_code and is_library(filename)):
             return f"{short_path(filename)}:{frame.f_lineno}"
-    return None
+    if not stand_ins:
+        return None
+    lines = stand_ins[-1][1].lines
+    return lines.own if own_code else lines.nearest
 
 
 def describe_failure(error: BaseException) -> str:

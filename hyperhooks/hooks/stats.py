@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from hyperhooks.collector.context import Context
 from hyperhooks.config import Ranges
 from hyperhooks.events import (
+    CompiledCall,
     Detail,
     FinalGradients,
     Hook,
@@ -24,6 +25,7 @@ from hyperhooks.events import (
 )
 from hyperhooks.events.model import gradients_of
 from hyperhooks.files import InputError, suggestion
+from hyperhooks.hooks.compiled import BACKWARD_CHECK, FORWARD_CHECK, NO_BACKWARD, CompiledCalls
 from hyperhooks.tensors.nested import flatten
 from hyperhooks.typed import items_of
 
@@ -75,6 +77,7 @@ class StatsHook(Hook):
         self._active = False
         self._weighed: set[Root] = set()
         self._recorded = False
+        self._compiled_calls = CompiledCalls()
         if "input" in kinds:  # an event that nobody handles is never made
             self.on_module_call = self.hear_module_call
 
@@ -88,7 +91,7 @@ class StatsHook(Hook):
     def wants(self, step: int, mode: Mode) -> Detail:
         if not (self._active and self.modules):
             return Detail.NONE
-        detail = Detail.MODULES if self.kinds & {"input", "output"} else Detail.NONE
+        detail = Detail.MODULES | Detail.COMPILED if self.kinds & {"input", "output"} else Detail.NONE
         return detail | Detail.OUTPUT_GRADIENTS if "grad_output" in self.kinds else detail
 
     def on_step_start(self, event: StepStart, context: Context) -> None:
@@ -134,6 +137,9 @@ class StatsHook(Hook):
                     context, tensor, event.name, "output", root, event.micro, event.call, slot, event.parent
                 )
 
+    def on_compiled_call(self, event: CompiledCall, context: Context) -> None:
+        self._compiled_calls.hear(event, context)
+
     def on_output_gradient(self, event: OutputGradient, context: Context) -> None:
         if self._is_chosen(event.name):
             place = (
@@ -165,13 +171,17 @@ class StatsHook(Hook):
         if root in self._weighed:
             return
         self._weighed.add(root)
-        if root.compiled and self.kinds - {"param", "grad"}:
-            reason = "modules inside compiled code are not recorded; TORCHDYNAMO_DISABLE=1 runs it uncompiled"
-            context.blind(reason, "statistics-inside-compiled-code")
+        if root.compiled and self.kinds & {"input", "output"}:
+            context.blind("no compiled graph was recomputed", FORWARD_CHECK)  # until one is
+        if root.compiled and "grad_output" in self.kinds:
+            self.lacks_backward(context)
         for param in root.parameters if "param" in self.kinds else ():
             tensor = param.tensor
             if tensor is not None and not hasattr(tensor, "materialize") and self._is_chosen(*param.names):
                 self.take(context, tensor, param.name, "param", root.name)
+
+    def lacks_backward(self, context: Context) -> None:
+        context.blind(NO_BACKWARD, BACKWARD_CHECK)
 
     def _is_chosen(self, *names: str) -> bool:
         if self._chooses is None or any(map(self._chooses, names)):
@@ -198,6 +208,9 @@ class SpotCheckHook(StatsHook):
 
     def wants(self, step: int, mode: Mode) -> Detail:
         return super().wants(step, mode) if self._calls < _MOST_CALLS else Detail.NONE
+
+    def lacks_backward(self, context: Context) -> None:
+        context.skip(NO_BACKWARD, BACKWARD_CHECK)  # nobody has asked for them
 
     def on_root_call(self, event: RootCall, context: Context) -> None:
         # A run that never updates stays at its first step.

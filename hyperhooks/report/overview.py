@@ -10,9 +10,14 @@ from typing import Any
 
 from hyperhooks.analysis.progress import behind, positions, spans
 from hyperhooks.findings import Check, Finding, Severity, Status, printable
+from hyperhooks.records import RECOMPUTED_NOTE
 from hyperhooks.report.summary import Summary, counted, listed
 from hyperhooks.store import Run
 
+RECOMPUTED_ROWS = (
+    "Statistics from inside compiled code are recomputed from its graph; each row's origin says which. "
+    "Output gradients exist only at its edges."
+)
 _PER_CODE = 3
 _LINES = 10
 _ENDINGS = {
@@ -54,6 +59,7 @@ def overview(run: Run, findings: Sequence[Finding]) -> str:
         _section("Where the ranks were last seen:", position_lines(run)),
         _section("Blind checks:", _check_lines(summary.blind)),
         _other_checks(run.checks),
+        RECOMPUTED_ROWS if run.note(RECOMPUTED_NOTE) else "",
         unread if run.unread_files else "",
         summary.closing_lines(),
     ]

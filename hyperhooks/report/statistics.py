@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from hyperhooks.findings import jsonable
+from hyperhooks.records import REAL
 from hyperhooks.report.table import print_table
 
 if TYPE_CHECKING:
@@ -32,7 +33,20 @@ _ALWAYS = (
     "merged",
 )
 _IF_THEY_VARY = ("rank", "root", "micro", "call", "slot")
-_TEXT = ("root", "name", "kind", "slot", "dtype", "shape", "merged", "layout", "operator", "parent", "source")
+_TEXT = (
+    "root",
+    "name",
+    "kind",
+    "slot",
+    "dtype",
+    "shape",
+    "merged",
+    "layout",
+    "operator",
+    "parent",
+    "source",
+    "origin",
+)
 
 
 def records(tables: Iterable[pa.Table]) -> Iterator[Record]:
@@ -47,6 +61,7 @@ def print_records(rows: Sequence[Record], also: str | None) -> None:
     shown = {
         *_ALWAYS,
         also,
+        *("origin" for row in rows if row["origin"] not in (None, REAL)),
         *(name for name in _IF_THEY_VARY if any(row[name] != rows[0][name] for row in rows)),
     }
     header = [name for name in rows[0] if name in shown]

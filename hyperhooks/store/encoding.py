@@ -32,7 +32,7 @@ def encode_stats(rows: Sequence[Row], rank: int) -> pa.RecordBatch:
     columns = {"rank": numbers(np.full(len(rows), rank, np.int32))}
     for name, dtype in (("step", np.int64), ("micro", np.int32), ("call", np.int32), ("order", np.int64)):
         columns[name] = numbers(np.fromiter(given[name], dtype, len(rows)))
-    for name in ("root", "name", "kind", "slot", "operator", "parent", "source", "values"):
+    for name in ("root", "name", "kind", "slot", "operator", "parent", "source", "values", "origin"):
         columns[name] = _text(*_factorize(given[name], len(rows)))
     described, numel = _described(given["info"])
     columns |= described | _measured(given["packed"], numel) | _unpadded(given["unpadded"])

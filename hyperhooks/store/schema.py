@@ -45,9 +45,10 @@ STATS = pa.schema(
         "padding": pa.int8(),
         "unpadded": pa.list_(pa.float64()),
         "random": pa.int64(),
+        "origin": TEXT,
     }
 )
-SINCE_FORMAT_2 = frozenset({"padding", "unpadded", "random"})
+SINCE_FORMAT_2 = frozenset({"padding", "unpadded", "random", "origin"})
 SERIES = pa.schema({"step": pa.int64(), "rank": pa.int32(), "name": TEXT, "value": pa.float64()})
 SCHEMAS = {"stats": STATS, "series": SERIES}
 

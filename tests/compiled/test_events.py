@@ -13,7 +13,6 @@ from hyperhooks.events import Hook
 from hyperhooks.events.operators import calling_lines
 from hyperhooks.tensors.nested import flatten
 
-
 BETWEEN_GRAPHS = ("embed", "mlp.0", "mlp.1", "head")
 
 
@@ -197,7 +196,7 @@ def test_what_the_graph_writes_is_written_once():
     x = torch.ones(2, 4)
     hook = watch(model := Writes(), one_pass(model, x))
     assert (x[0, 0], model.seen[0], model.average[0]) == (2, 4, 0.5) and not hook.reasons
-    torch.testing.assert_close(*hook.calls[-1].outputs[-1].samples)
+    assert hook.calls[-1].outputs[-1].gap == 0
 
 
 def test_an_error_of_the_users_comes_from_the_real_call():

@@ -20,6 +20,7 @@ from hyperhooks.analysis.compare.result import Comparison, Divergence, Entry
 from hyperhooks.analysis.compare.search import Search
 from hyperhooks.analysis.foreign import is_rough
 from hyperhooks.files import InputError
+from hyperhooks.records import RECOMPUTED_NOTE
 from hyperhooks.store import Run
 
 __all__ = ["Comparison", "Divergence", "Entry", "Renames", "Source", "Tolerances", "compare"]
@@ -127,6 +128,9 @@ def _notes(search: Search) -> Iterator[str]:
     if left_out := search.catalog.padded_only:
         first = Entry(0, 0, *search.catalog.tensors[min(left_out)]).label
         yield f"Tensors that depend on the padding were left out: {len(left_out):,}, such as the {first}."
+    for side, run in zip("AB", reader.runs, strict=True):
+        if run.note(RECOMPUTED_NOTE):
+            yield f"{side} is compiled: its inner outputs are recomputed, and their gradients not recorded."
     if any(map(is_rough, reader.runs)):
         yield "msprobe's statistics have no sketch, so values that are merely reordered may not show."
     if search.unread:

@@ -9,6 +9,8 @@ from hyperhooks.analysis.compare.frames import Catalog, Frame
 from hyperhooks.analysis.compare.gaps import known
 from hyperhooks.analysis.compare.result import Divergence, Entry
 from hyperhooks.analysis.compare.text import share
+from hyperhooks.findings import Finding
+from hyperhooks.records import REAL
 
 _CAUSES = {
     **dict.fromkeys(("param", "main_param", "buffer"), "weight"),
@@ -22,6 +24,7 @@ def summary(row: Frame, catalog: Catalog, side: int) -> dict[str, Any]:
     return {
         "name": tensor.name,
         "dtype": catalog.texts.items[row["dtype"]],
+        "origin": catalog.texts.items[row["origin"]] or REAL,
         "shape": list(catalog.shapes.items[row["shape"]]),
         **{name: known(float(row[name])) for name in ("min", "max", "mean", "norm")},
         **{name: int(row[name]) if row[name] >= 0 else None for name in ("nan", "inf")},
@@ -116,6 +119,11 @@ def of_other_masks(entry: Entry, a: dict[str, Any], b: dict[str, Any], same_layo
         f"and nothing can be compared from there on. Turn dropout off for the comparison, or {cure}."
     )
     return Divergence(entry, "dropout", message, a, b)
+
+
+def of_compiler(found: Divergence, side: str, finding: Finding) -> Divergence:
+    message = f"All that was recomputed before it agrees. In {side}: {finding.message}"
+    return Divergence(found.entry, "compiler", message, found.a, found.b)
 
 
 def of_missing_gradient(entry: Entry, found: dict[str, Any]) -> Divergence:

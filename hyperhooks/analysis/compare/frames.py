@@ -22,7 +22,7 @@ SAVED = "<saved>"
 _COPIED = ("step", "rank", "micro", "call", "order", "numel", "padding", "random")
 _SUMMARY = ("min", "max", "mean", "norm")
 _COUNTS = ("nan", "inf", "zeros")
-_TEXTS = ("dtype", "parent", "values")
+_TEXTS = ("dtype", "parent", "values", "origin")
 _LISTS = {"sketch": SKETCH_SIZE, "unpadded": UNPADDED_SIZE}
 COLUMNS = tuple(dict.fromkeys((*KEY, *_COPIED, *_SUMMARY, *_COUNTS, *_TEXTS, *_LISTS, "shape", "checksum")))
 

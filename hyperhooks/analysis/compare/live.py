@@ -90,6 +90,8 @@ class Reference:
         found = self._judge_row(entry, stats, self._frame[calls[turn] : calls[turn] + 1], is_data)
         if found is not None and tensor.is_operator and repeated:
             return None  # an extra operator that changes nothing, and takes no partner
+        if found is not None:
+            found.b["origin"] = row.origin
         self._seen[place] = turn + 1
         self.compared += 1
         if found is None:

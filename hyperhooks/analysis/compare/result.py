@@ -58,7 +58,7 @@ _KIND_WORDS = {
 class Divergence:
     entry: Entry
     cause: str
-    """`data`, `weight`, `computation`, `dropout`, `gradient`, `optimizer` or `unknown`."""
+    """`data`, `weight`, `computation`, `dropout`, `compiler`, `gradient`, `optimizer` or `unknown`."""
     message: str
     a: dict[str, Any]
     b: dict[str, Any]

@@ -18,6 +18,7 @@ from hyperhooks.analysis.compare.series import Point, Series, points
 from hyperhooks.analysis.compare.setup import least_floor
 from hyperhooks.analysis.compare.tolerance import Judge
 from hyperhooks.analysis.foreign import is_rough
+from hyperhooks.records import COMPILER_SUSPECT, RECOMPUTED_RANDOM
 from hyperhooks.store import Run
 
 _GRADIENT_SUM = re.compile(r"/.*\.add_?$")
@@ -84,7 +85,10 @@ class Search:
         self._judge_rows(gaps, judged, 0, loss_row, searching)
         if searching and len(gaps.same):
             result.sensitivity[1:] = [Sensitivity(step, *self.judge.output_limit())]
+        agreed = result.first_divergence is None
         entries = [self._judge_point(step, numbers.pop("loss"), has_outputs)] if "loss" in numbers else []
+        if agreed and result.first_divergence is not None:
+            result.first_divergence = self._past_compiled_code(result.first_divergence, gaps.pairs, loss_row)
         self._judge_rows(gaps, judged, loss_row, len(gaps.same), searching)
         self._look_for_missing_gradients(gaps)
         entries += [self._judge_point(step, point, has_outputs) for point in numbers.values()]
@@ -158,13 +162,32 @@ class Search:
         a, b = (causes.summary(frame[row], self.catalog, side) for side, frame in enumerate(gaps.pairs[:2]))
         if not gaps.is_data[row] and self._drew_other_numbers(gaps.pairs, row):
             return causes.of_other_masks(entry, a, b, self.reader.same_layout)
-        return causes.of_tensor(entry, a, b, bool(gaps.is_data[row]), before, gaps is not self.first)
+        found = causes.of_tensor(entry, a, b, bool(gaps.is_data[row]), before, gaps is not self.first)
+        return self._past_compiled_code(found, gaps.pairs, row)
+
+    def _past_compiled_code(self, found: Divergence, pairs: Pairs, row: int) -> Divergence:
+        """Recomputed rows can agree where the compiled code has done something else."""
+        if found.cause not in ("computation", "gradient"):
+            return found
+        for side, run, frame in zip("AB", self.reader.runs, pairs[:2], strict=True):
+            order = frame["order"][row] if row < len(frame) else math.inf
+            for finding in run.findings:
+                is_now = finding.code == COMPILER_SUSPECT and finding.step == found.step
+                if is_now and type(first := finding.facts.get("next_row")) is int and first <= order:
+                    return causes.of_compiler(found, side, finding)
+        random = self.catalog.texts.number(RECOMPUTED_RANDOM)
+        if any((frame["origin"][: row + 1] == random).any() for frame in pairs[:2]):
+            states = np.stack([frame["random"][row:] for frame in pairs[:2]], axis=1)
+            known = states[states.all(1)]
+            if not (self.reader.same_layout and len(known) and known[0, 0] == known[0, 1]):
+                return causes.of_other_masks(found.entry, found.a, found.b, self.reader.same_layout)
+        return found
 
     def _drew_other_numbers(self, pairs: Pairs, row: int) -> bool:
         """Whether random numbers were drawn since the last tensor that agrees, and not the same in both."""
         states = np.stack([frame["random"][: row + 1] for frame in pairs[:2]], axis=1)
         known = states[states.all(1)]
-        if not states[row].all() or len(known) < 2:
+        if not states[row].all() or len(known) < 2 or self.catalog.of_kind(pairs.a[[row]], "grad")[0]:
             return False
         before, after = known[-2:]
         alike = self.reader.same_layout and before[0] == before[1] and after[0] == after[1]

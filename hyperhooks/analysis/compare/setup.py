@@ -11,6 +11,7 @@ from hyperhooks.analysis.compare.gaps import Gaps
 from hyperhooks.analysis.compare.names import Names
 from hyperhooks.analysis.compare.result import Entry, SetupDifference
 from hyperhooks.analysis.compare.tolerance import FLOORS
+from hyperhooks.records import RECOMPUTED_NOTE
 from hyperhooks.store import Run
 
 _TOPICS = {"versions": "versions", "torch": "torch", "optimizers": "optimizer"}
@@ -20,8 +21,13 @@ _UNSEEDED = 2**32
 
 
 def least_floor(run: Run) -> float:
-    """TF32 rounds as float16 does, while every tensor still says float32."""
-    return FLOORS["float16"] if _mapping(_mapping(run.note("setup")).get("torch")).get("tf32") else 0.0
+    """TF32 rounds as float16 does, while every tensor still says float32.
+
+    A compiled graph's rounding does not grow from row to row, but shows all at once in its real results.
+    """
+    tf32 = _mapping(_mapping(run.note("setup")).get("torch")).get("tf32")
+    rounding = _mapping(run.note(RECOMPUTED_NOTE)).get("rounding")
+    return max(FLOORS["float16"] if tf32 else 0.0, 2 * rounding if type(rounding) is float else 0.0)
 
 
 def differences(a: Run, b: Run, names: Names) -> list[SetupDifference]:

@@ -7,6 +7,7 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from hyperhooks.findings import printable
+from hyperhooks.records import REAL
 
 if TYPE_CHECKING:
     from hyperhooks.analysis.compare.result import Comparison, Divergence, SetupDifference
@@ -153,5 +154,6 @@ def _sides(divergence: Divergence) -> list[str]:
                 if found[name] is not None
             ]
             name = "" if found["name"] == divergence.name else f"{found['name']}, "
+            numbers += [] if found["origin"] == REAL else ["recomputed from the compiled graph"]
             lines.append(f"{side}: {name}" + ", ".join([f"{found['dtype']} {found['shape']}", *numbers]))
     return lines

@@ -104,7 +104,10 @@ class OperatorDumpHook(DumpHook):
         self._names = OperatorNames(settings)
 
     def wants(self, step: int, mode: Mode) -> Detail:
-        return super().wants(step, mode) | Detail.OPERATORS if self._active else Detail.NONE
+        if not self._active:
+            return Detail.NONE
+        inside = Detail.NONE if self.settings.direction == "backward" else Detail.COMPILED
+        return super().wants(step, mode) | Detail.OPERATORS | inside
 
     def on_operator(self, event: Operator, context: Context) -> Place | None:
         """Returns the place that it recorded, if any."""

@@ -10,7 +10,7 @@ import torch
 from hyperhooks._torch.training import is_profiling
 from hyperhooks.collector.context import Context
 from hyperhooks.config import Settings
-from hyperhooks.events import Event, RootCall
+from hyperhooks.events import Detail, Event, Mode, RootCall
 from hyperhooks.events.operators import Operator
 from hyperhooks.hooks.dumps.dump import OperatorDumpHook
 
@@ -28,6 +28,9 @@ class KernelHook(OperatorDumpHook):
         self._profiler: Any = None
         self._marked: list[tuple[str, dict[str, Any] | None]] = []
         self._listed: dict[int, list[dict[str, Any]]] = {}
+
+    def wants(self, step: int, mode: Mode) -> Detail:
+        return super().wants(step, mode) & ~Detail.COMPILED  # a recomputation's kernels are not the run's
 
     def on_root_call(self, event: RootCall, context: Context) -> None:
         super().on_root_call(event, context)

@@ -14,10 +14,12 @@ from markupsafe import Markup
 from hyperhooks import __version__
 from hyperhooks.analysis.survey import Progress, Survey, no_progress
 from hyperhooks.findings import jsonable, printable
+from hyperhooks.records import RECOMPUTED_NOTE
 from hyperhooks.report.html import charts, structure, tables
 from hyperhooks.report.html.first_screen import FirstScreen
 from hyperhooks.report.html.heat_maps import heat_maps
 from hyperhooks.report.html.two_runs import TwoRuns
+from hyperhooks.report.overview import RECOMPUTED_ROWS
 from hyperhooks.store import Run
 
 if TYPE_CHECKING:
@@ -47,6 +49,7 @@ def render(
     sections = {
         "two_runs": two_runs,
         "maps": maps,
+        "recomputed": RECOMPUTED_ROWS if run.note(RECOMPUTED_NOTE) else None,
         "curves": charts.curve_table(survey),
         "tree": structure.module_tree(survey),
         "inputs": structure.inputs(run),

@@ -4,6 +4,7 @@
     before the backend     program.py       copies the graph into a `Program`, which no backend can change
     at each real call      regions.py       decides whether a hook wants to see it
     before that call       recompute.py     runs the program, with the events of eager code
+    after it               agreement.py     holds the real results against the recomputed ones
 
 To hear of it, a hook adds `Detail.COMPILED` to what it `wants`, or defines `on_compiled_call`; see
 `events/compiled.py`. Any other hook hears only of real tensors.

@@ -23,7 +23,7 @@ class EarlySandbox(Sandbox):
 
     def __init__(self, recomputation: Recomputation) -> None:
         super().__init__()
-        self._recomputation = recomputation
+        self._recomputation, self._generators = recomputation, recomputation.generators
 
     def generator(self, device: torch.device) -> torch.Generator:
         """It starts as a copy of the global one, and so mostly draws what eager code would."""

@@ -61,14 +61,14 @@ def plan(program: Program, input_examples: Sequence[Any]) -> None:
     program.real_bytes = max(kept, largest) + (largest if kept else 0)
 
 
-def allowance(program: Program, inputs: Sequence[Any]) -> float:
+def allowance(program: Program, inputs: Sequence[Any], before_real_call: bool) -> float:
     """The most that a step's `peak_bytes` may be in this call."""
     given = [(value, item) for value, item in zip(program.inputs, inputs, strict=True) if value.usual_numel]
     growth = max((item.numel() / value.usual_numel for value, item in given), default=1) or 1
     devices = (item.device for _, item in given if item.device.type != "cpu")
     now, peak = _usage(next(devices, None))
     slack = max(_SHARE_OF_PEAK * peak, _ALWAYS_ALLOWED)
-    return max(program.real_bytes, (peak - now) / growth) + slack / growth
+    return max(program.real_bytes if before_real_call else 0, (peak - now) / growth) + slack / growth
 
 
 def _usage(device: torch.device | None) -> tuple[int, int]:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from hyperhooks._torch.dynamo import contents_of, last_node, source_of
+from hyperhooks._torch.dynamo import contents_of, last_node, source_of, traced_frames
 from hyperhooks._torch.modules import child_table
 from hyperhooks.objects import attributes, class_attribute, items_of
 
@@ -31,6 +31,7 @@ class Note:
     module: Module | None = None
     source: str = ""
     grad_enabled: bool = False
+    frames: tuple[tuple[str, int], ...] = ()
 
 
 def notes_of(output_graph: Any) -> list[Note | Exception]:
@@ -63,7 +64,9 @@ def _beginning(variable: Any, tracer: Any, args: Any, kwargs: Any) -> Note | Non
         tuple(contents_of(item, tracer) for item in args),
         {key: contents_of(item, tracer) for key, item in kwargs.items()},
     )
-    return Note(last_node(tracer), values, variable.value, source, torch.is_grad_enabled())
+    return Note(
+        last_node(tracer), values, variable.value, source, torch.is_grad_enabled(), traced_frames(tracer)
+    )
 
 
 def _note(tracer: Any, read: Callable[[], Note | None]) -> bool:

@@ -7,7 +7,7 @@ import os
 import re
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import lru_cache
@@ -85,6 +85,8 @@ class Program:
     """The outermost modules with parameters that it calls."""
     real_bytes: int = 0
     """The least memory that the compiled code takes, with its backward."""
+    limits: dict[int, float] = field(default_factory=dict)
+    """How far rounding can move each output, once that has been measured."""
 
 
 class CannotRecompute(Exception):
@@ -194,7 +196,8 @@ class _Copier:
                 self._depth -= 1
                 continue
             module = InlinedModule(note.source, weakref.ref(note.module), note.grad_enabled)
-            steps.append(Step(Kind.ENTER_MODULE, module, *self._read(note.values)))
+            args, kwargs = self._read(note.values)
+            steps.append(Step(Kind.ENTER_MODULE, module, args, kwargs, lines=_lines(note.frames)))
             if not self._depth and has_parameters(note.module):
                 self.models.append(module)
             self._depth += 1
@@ -202,7 +205,7 @@ class _Copier:
     def _add_call(self, node: Node, steps: list[Step]) -> None:
         target: Any = node.target
         args, kwargs = self._read((node.args, node.kwargs))
-        name, namespace, lines = name_of(target), namespace_of(target), _lines(node.stack_trace or "")
+        name, namespace, lines = name_of(target), namespace_of(target), _lines_in(node.stack_trace or "")
         if namespace == "higher_order" and name in dynamo.INLINED_BODIES:
             first = len(steps)
             self._values[node] = self.copy(args[0], args[1:], steps)
@@ -268,8 +271,12 @@ def _obstacle(node: Node, name: str, namespace: str | None) -> str | None:
 
 
 @lru_cache(maxsize=4096)
-def _lines(stack_trace: str) -> Lines:
-    frames = [frame for frame in reversed(_FRAME.findall(stack_trace)) if not frame[0].startswith(_PLUMBING)]
+def _lines_in(stack_trace: str) -> Lines:
+    return _lines(reversed(_FRAME.findall(stack_trace)))
+
+
+def _lines(frames: Iterable[tuple[str, int]]) -> Lines:
+    frames = [frame for frame in frames if not frame[0].startswith(_PLUMBING)]
     places = [(f"{short_path(filename)}:{line}", is_library(filename)) for filename, line in frames]
     own = next((place for place, in_library in places if not in_library), None)
     return Lines(places[0][0] if places else None, own)

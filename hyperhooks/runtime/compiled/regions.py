@@ -90,8 +90,10 @@ class Region:
                 calls.gradients.confirm_when_reached(call, result)
         mode = calls.current_pass()[0] or (recomputer.root_calls[-1].mode if recomputer.root_calls else None)
         stamp, (root, name) = runtime.steps.stamp(mode or Mode.TRAIN), calls.innermost()
-        outputs, dtype = recomputer.paired_with(result), recomputer.least_precise
-        runtime.emit(CompiledCall(*stamp, root, name, inputs, result, outputs, recomputer.hidden, dtype))
+        outputs = recomputer.paired_with(inputs, result)
+        runtime.emit(
+            CompiledCall(*stamp, root, name, inputs, result, outputs, recomputer.hidden, recomputer.unchecked)
+        )
 
     def _scopes(self) -> dict[str, Any]:
         frame: FrameType | None = sys._getframe(1)

@@ -200,6 +200,8 @@ class OperatorLens(Lens):
         if mode is Mode.REPLAY:
             return
         self._outer.append(self._watcher.mode)
+        if wanted:  # of a compiled model it sees no operator, but the loss code is still that model's
+            self._watcher.root = self._runtime.calls.innermost()[0]
         if self._step != self._runtime.run.step and mode is Mode.TRAIN:
             self._step = self._runtime.run.step
             self._watcher.forget(everything=not wanted or len(self._runtime.run.optimizers) < 2)

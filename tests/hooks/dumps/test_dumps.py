@@ -162,8 +162,8 @@ def test_a_compiled_model_stays_compiled_and_says_what_is_missing(dump):
     runs = []
     model = torch.compile(mlp(), backend=lambda graph, _: lambda *x: (runs.append(None), graph(*x))[1])
     attached = dump("ops", model)
-    assert len(runs) == 3 and column(rows(attached), "operator") == {None}
-    assert "TORCHDYNAMO_DISABLE" in check(attached, "statistics-inside-compiled-code").reason
+    assert len(runs) == 3 and column(rows(attached, name="0/addmm"), "origin") == {"recomputed"}
+    assert "backward operators" in check(attached, "backward-statistics-inside-compiled-code").reason
 
 
 def test_kernels_are_listed_under_each_chosen_operator(dump):

@@ -1,0 +1,129 @@
+"""Runs a `Program` on the inputs of a real call, one step at a time, and keeps no value past its last use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyperhooks.events.compiled import Recomputation
+from hyperhooks.findings import TrainingFault
+from hyperhooks.runtime.compiled import memory
+from hyperhooks.runtime.compiled.isolation import EarlySandbox
+from hyperhooks.runtime.compiled.program import (
+    CannotRecompute,
+    Kind,
+    Program,
+    Step,
+    Value,
+    leaves,
+    name_of,
+    substitute,
+)
+from hyperhooks.tensors.unwrap import PLAIN_TYPES
+
+
+class RecomputedFunction(torch.autograd.Function):
+    """Stands in for one of the user's, whose results have a gradient though its operators have none."""
+
+    @staticmethod
+    def forward(ctx: Any, run: Callable[[], Any], without_gradient: Sequence[int], *inputs: Any) -> Any:
+        result = run()
+        results = result if isinstance(result, tuple) else (result,)
+        ctx.mark_non_differentiable(*(results[index] for index in without_gradient))
+        return result
+
+
+class Interpreter:
+    """For one run, which has to be `isolated`. Subclasses listen through the first three methods."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.state = Recomputation()
+        self.sandbox = EarlySandbox(self.state)
+        self._values: dict[Value, Any] = {}
+        self._allowance = 0.0
+
+    def at_module(self, step: Step) -> None:
+        """A module's call begins or ends."""
+
+    def at_result(self, step: Step, result: Tensor) -> None:
+        """A step has made a tensor."""
+
+    def call(self, step: Step, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    def outputs(self, inputs: Sequence[Any], before_real_call: bool) -> Sequence[Any]:
+        """Raises `CannotRecompute`."""
+        program = self.program
+        self._values = {**program.constants, **dict(zip(program.inputs, inputs, strict=True))}
+        try:
+            for tensor in leaves(list(self._values.values()), Tensor):
+                if type(tensor) not in PLAIN_TYPES:  # its operators are somebody's Python, or collectives
+                    raise CannotRecompute(
+                        f"compiled code that is given a {type(tensor).__name__} is not seen"
+                    )
+                self.sandbox.share(tensor)
+                self.state.real.add(id(tensor))
+            self._allowance = memory.allowance(program, inputs, before_real_call)
+            written = (value for value in program.inputs if value.is_written)
+            with self.sandbox.on():
+                self._run([Step(Kind.CALL, torch.clone, (value,), {}, value) for value in written])
+                self._run(program.steps)
+            return list(self.read(program.outputs))
+        finally:
+            self._values = {}
+
+    def read(self, nested: Any) -> Any:
+        return substitute(nested, lambda leaf: self._values.get(leaf) if type(leaf) is Value else leaf)
+
+    def _run(self, steps: list[Step]) -> None:
+        for step in steps:
+            if step.peak_bytes > self._allowance:
+                raise CannotRecompute(
+                    f"compiled code is not seen past {_describe(step)}, "
+                    "which would take more memory unfused than the run has used"
+                )
+            if step.result is None:
+                self.at_module(step)
+            else:
+                self._values[step.result] = self._compute(step)
+                if isinstance(self._values[step.result], Tensor):
+                    self.at_result(step, self._values[step.result])
+            for value in step.frees:
+                self._values.pop(value, None)
+
+    def _compute(self, step: Step) -> Any:
+        try:
+            if step.kind is Kind.AUTOGRAD_FUNCTION:
+                return self._apply_function(step)
+            function, (args, kwargs) = step.target, self.read((step.args, step.kwargs))
+            if isinstance(function, str):
+                function, args = getattr(args[0], function), args[1:]
+            if step.kind is Kind.CALL:
+                return self.call(step, function, args, kwargs)
+            result = function(*args, **kwargs)
+            torch.set_autocast_cache_enabled(False)  # an `autocast` block turns it on again
+            return result
+        except (TrainingFault, CannotRecompute):
+            raise
+        except Exception as error:  # mostly the user's, which the real call is about to raise
+            text = str(error).partition("\n")[0][:200]
+            raise CannotRecompute(f"recomputing {_describe(step)} failed: {text}") from None
+
+    def _apply_function(self, step: Step) -> Any:
+        inputs, outputs = step.args
+
+        def run_body() -> Any:
+            self._run(step.target)
+            return self.read(outputs)
+
+        without_gradient = step.kwargs.get("non_differentiable_idx", ())
+        return RecomputedFunction.apply(run_body, without_gradient, *self.read(inputs))
+
+
+def _describe(step: Step) -> str:
+    name = "an autograd.Function" if step.kind is Kind.AUTOGRAD_FUNCTION else name_of(step.target)
+    return name + (f" at {step.lines.nearest}" if step.lines.nearest else "")
