@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from hyperhooks.events import RootCall
+from hyperhooks.events.compiled import Recomputation
 from hyperhooks.records import Padding, RowKey, Unpadded
 from hyperhooks.tensors.padding import Tokens, measure_tokens, tokens_of
 from hyperhooks.tensors.random_state import random_state
@@ -39,6 +40,7 @@ class Batches:
         self._of_micro: defaultdict[int, list[Tokens]] = defaultdict(list)
         self._of_output: dict[RowKey, list[Tokens]] = {}
         self._random = (-1, 0)
+        self._recomputation: Recomputation | None = None
 
     def begin(self, event: RootCall) -> None:
         if event.call is not self._call:
@@ -48,10 +50,17 @@ class Batches:
             self._device = next((weight.device for weight in weights if weight is not None), self._device)
 
     def describe(
-        self, tensor: Tensor, key: RowKey, event_order: int, operator: str | None
+        self,
+        tensor: Tensor,
+        key: RowKey,
+        event_order: int,
+        operator: str | None,
+        recomputation: Recomputation | None,
     ) -> tuple[int, Unpadded | None, int]:
-        """The last three fields of its row."""
+        """The fields `padding`, `unpadded` and `random` of its row."""
         root, name, kind, micro, call, slot = key
+        if kind == "grad":
+            return Padding.UNRELATED, None, self._random_state(event_order, None, None)
         if kind == "grad_output":
             batches = self._of_output.get((root, name, "output", micro, call, slot), self._of_micro[micro])
             random = 0
@@ -59,13 +68,23 @@ class Batches:
             batches = self._current
             if batches:
                 self._of_output[key] = batches
-            if self._random[0] != event_order and (operator is None or _may_draw(operator)):
-                self._random = event_order, self._fingerprint()
-            random = self._random[1]
+            random = self._random_state(event_order, operator, recomputation)
         if not batches:
             return Padding.UNRELATED, None, random
         return *measure_tokens(tensor, batches, slot == "labels", operator is not None), random
 
-    def _fingerprint(self) -> int:
-        state = random_state(self._device if self._device.type in _DEVICES_WITH_HOST_STATE else _CPU)
+    def _random_state(
+        self, event_order: int, operator: str | None, recomputation: Recomputation | None
+    ) -> int:
+        may_have_drawn = operator is None or _may_draw(operator) or recomputation is not self._recomputation
+        if self._random[0] != event_order and may_have_drawn:
+            self._random, self._recomputation = (event_order, self._fingerprint(recomputation)), recomputation
+        return self._random[1]
+
+    def _fingerprint(self, recomputation: Recomputation | None) -> int:
+        device = self._device
+        if recomputation is not None and device in recomputation.generators:
+            state = recomputation.generators[device].get_state()
+        else:
+            state = random_state(device if device.type in _DEVICES_WITH_HOST_STATE else _CPU)
         return zlib.crc32(state.numpy()[:_STATE_BYTES].data) + 1

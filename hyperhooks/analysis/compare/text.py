@@ -8,6 +8,7 @@ from typing import Any
 
 from hyperhooks.analysis.compare.result import Divergence, Outcome, SetupDifference
 from hyperhooks.findings import printable
+from hyperhooks.records import REAL
 
 _SETUP_LINES, _LONE_NAMES = 20, 5
 _BLIND = 0.5
@@ -151,5 +152,6 @@ def _sides(divergence: Divergence) -> list[str]:
                 if found[name] is not None
             ]
             name = "" if found["name"] == divergence.name else f"{found['name']}, "
+            numbers += [] if found["origin"] == REAL else ["recomputed from the compiled graph"]
             lines.append(f"{side}: {name}" + ", ".join([f"{found['dtype']} {found['shape']}", *numbers]))
     return lines

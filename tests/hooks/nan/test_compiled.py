@@ -188,7 +188,7 @@ def run(tmp_path):
 
 
 def about_nan(attached):
-    (finding,) = [item for item in attached.findings if item.code.startswith(("nan-", "nonfinite-"))]
+    (finding,) = [item for item in attached.findings if "cause" in item.facts and "micro" in item.facts]
     return finding
 
 
@@ -285,7 +285,9 @@ def test_bad_data_and_bad_weights(run, style, owner):
         if is_bad:
             (x if owner == "features" else model.last.weight.data)[1, 1] = torch.nan
 
-    assert assert_as_in_eager(run, lambda: Net(domain), style, spoil=spoil)[0].owner_fqn == owner
+    found = run(Net(domain), style, spoil=spoil)
+    assert about_nan(found).owner_fqn == owner and not UNCOMPILED_CALLS
+    assert place(found) == place(run(Net(domain), eager, config="nan", spoil=spoil))
 
 
 def test_the_backward_of_an_autograd_function(run):
@@ -330,20 +332,19 @@ def test_backward_is_played_piece_by_piece(run, monkeypatch):
     """The activations of the whole model would not fit."""
     monkeypatch.setattr("hyperhooks.runtime.compiled.replay._LEAST_PIECE", 8)
     monkeypatch.setattr("hyperhooks.hooks.nan.playback.spare_host_bytes", lambda: 9_000)
-    finding = about_nan(run(Net(pole, under_autocast, depth=12), whole_model))
+    model = Net(lambda x, level: pole(x, level).tanh(), under_autocast, depth=12)
+    finding = about_nan(run(model, whole_model))
     assert (finding.owner_fqn, finding.facts["operator"]) == ("blocks.1.middle", "sqrt")
     assert not torch.is_autocast_enabled("cpu")
+    monkeypatch.setattr("hyperhooks.runtime.compiled.replay._LEAST_PIECE", 10_000)
+    model = Net(model.blocks[0].middle.fault, under_autocast, depth=12)
+    assert_blind(run(model, whole_model), "do not fit into memory")
 
 
 def assert_blind(attached, reason):
     finding = about_nan(attached)
     assert finding.facts["cause"] == "unknown" and reason in finding.message
     assert not UNCOMPILED_CALLS
-
-
-def test_a_replay_that_does_not_fit_is_blind(run, monkeypatch):
-    monkeypatch.setattr("hyperhooks.hooks.nan.playback.spare_host_bytes", lambda: 100)
-    assert_blind(run(Net(pole), whole_model), "do not fit into memory")
 
 
 def test_a_custom_operator_does_not_run_again(run):
