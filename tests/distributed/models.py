@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 WIDTH, LENGTH, VOCABULARY, BATCH = 8, 4, 11, 8
+UNCOMPILED_CALLS = []
 
 
 class Block(nn.Module):
@@ -21,6 +22,20 @@ class Block(nn.Module):
 
     def forward(self, hidden):
         return hidden + self.down(self.act(self.up(self.norm(hidden))))
+
+
+class Fragile(Block):
+    """With `floor` 0 the root's gradient is infinite, and with -1 the root is NaN."""
+
+    def __init__(self):
+        super().__init__()
+        self.floor = torch.ones(())
+
+    def forward(self, hidden):
+        if not torch.compiler.is_compiling():
+            UNCOMPILED_CALLS.append(1)
+        inner = self.act(self.up(self.norm(hidden)))
+        return hidden + self.down(inner + (inner * 0 + self.floor).sqrt())
 
 
 class Net(nn.Module):

@@ -1,9 +1,12 @@
 """The rank where a NaN was born is told from those that received it."""
 
+from unittest import mock
+
 import pytest
 import torch
 from distributed.models import (
-    Block,
+    UNCOMPILED_CALLS,
+    Fragile,
     Net,
     fingerprint,
     global_batch,
@@ -19,18 +22,6 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 BAD_STEP = 2
-
-
-class Fragile(Block):
-    """With `floor` 0 the root's gradient is infinite, and with -1 the root is NaN."""
-
-    def __init__(self):
-        super().__init__()
-        self.floor = torch.ones(())
-
-    def forward(self, hidden):
-        inner = self.act(self.up(self.norm(hidden)))
-        return hidden + self.down(inner + (inner * 0 + self.floor).sqrt())
 
 
 def spoiler(block, rank, bad_rank, direction):
@@ -85,25 +76,20 @@ def place_of(finding):
     return finding.owner_fqn, finding.facts["operator"], int(finding.facts["source"].rpartition(":")[2])
 
 
-ROOT_LINE = Fragile.forward.__code__.co_firstlineno + 2
+ROOT_LINE = Fragile.forward.__code__.co_firstlineno + 4
 
 
-def with_compiled_model(rank, strategy, direction, backend, goes_on):
+@mock.patch("torch.distributed._DEFAULT_FIRST_BUCKET_BYTES", 512)  # so that DDP splits the graph
+def train_compiled(rank, strategy, direction, backend, goes_on):
     """Returns the weights, and how often a block's Python has run."""
-    uncompiled = []
-
-    class Counted(Fragile):
-        def forward(self, hidden):
-            if not torch.compiler.is_compiling():
-                uncompiled.append(1)
-            return super().forward(hidden)
-
     torch._dynamo.reset()
-    net = Net(Counted)
-    spoil = spoiler(net.blocks[1], rank, 1, direction)
+    net = Net(Fragile)
+    UNCOMPILED_CALLS.clear()
+    floor, spoil = net.blocks[1].floor, spoiler(net.blocks[1], rank, 1, direction)
     if strategy == "fsdp2-checkpointed":
         for index, block in enumerate(net.blocks):
-            net.blocks[index] = torch.compile(checkpoint_wrapper(block), backend=backend)
+            net.blocks[index] = checkpoint_wrapper(block)
+            block.compile(backend=backend)
     if strategy == "ddp":
         model = torch.compile(DistributedDataParallel(net, bucket_cap_mb=0.001), backend=backend)
     else:
@@ -111,7 +97,7 @@ def with_compiled_model(rank, strategy, direction, backend, goes_on):
         model = torch.compile(model, backend=backend) if strategy == "fsdp2" else model
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
     for step in range(BAD_STEP + 2):
-        net.blocks[1].floor.fill_(1)
+        floor.fill_(1)
         spoil(step)
         tokens, target = (tensor.chunk(2)[rank] for tensor in global_batch(step))
         mse(model(tokens), target).backward()
@@ -119,7 +105,11 @@ def with_compiled_model(rank, strategy, direction, backend, goes_on):
             optimizer.zero_grad()
         optimizer.step()
         optimizer.zero_grad()
-    return fingerprint(model), len(uncompiled)
+    return fingerprint(model), len(UNCOMPILED_CALLS)
+
+
+def with_compiled_model(rank, **options):
+    return train_compiled(rank, **options)
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
