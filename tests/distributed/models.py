@@ -35,7 +35,7 @@ class Fragile(Block):
         if not torch.compiler.is_compiling():
             UNCOMPILED_CALLS.append(1)
         inner = self.act(self.up(self.norm(hidden)))
-        return hidden + self.down(inner + (inner * 0 + self.floor).sqrt())
+        return hidden + self.down(inner + (inner - inner.detach() + self.floor).sqrt())
 
 
 class Net(nn.Module):

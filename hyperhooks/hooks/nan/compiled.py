@@ -21,7 +21,7 @@ from hyperhooks.hooks.nan.entries import Entry, Kept, Link, Segment
 from hyperhooks.hooks.nan.fused import FusingSandbox
 from hyperhooks.hooks.nan.pieces import Piece
 from hyperhooks.hooks.nan.playback import Playback
-from hyperhooks.hooks.nan.tape import is_unchanged
+from hyperhooks.hooks.nan.tape import address_of, is_unchanged
 from hyperhooks.hooks.nan.tracer import Birth, Taint, Tracer, count_bad
 from hyperhooks.tensors.autocast import autocast_restored
 from hyperhooks.tensors.unwrap import readable, unobserved
@@ -83,20 +83,15 @@ class _GraphPlayback(Playback):
             raise
         if origin is None or origin.taint is None:
             return None
-        doubt = self._doubt(origin.cause, origin.taint)
+        doubt = self._doubt(origin.cause, origin.taint, segment)
         return _doubted(origin, doubt) if doubt else origin
 
-    def _doubt(self, cause: Cause, taint: Taint) -> str:
-        kept = taint.kept
+    def _doubt(self, cause: Cause, taint: Taint, segment: Segment) -> str:
         if taint.birth in self._contradicted:
             return _CONTRADICTED
-        if (
-            kept is not None
-            and kept.version is not None
-            and not kept.copied
-            and not is_unchanged(kept.value, kept.version)
-        ):
-            return "that tensor has been written to since the graph read it"
+        changed = (buffer for buffer, version in segment.buffers if not is_unchanged(buffer, version))
+        if cause is Cause.WEIGHT and taint.address in map(address_of, changed):
+            return "the buffer has been written to since the graph read it"
         if cause is Cause.OVERFLOW and taint.birth.place.node is not None and self._has_guessed_gradients:
             return "the gradient that came into the graph is not known"
         return ""

@@ -134,6 +134,8 @@ class Segment:
     """The loop has thrown its gradients away."""
     graphs: list[Graph] = field(default_factory=list)
     """The compiled ones that have run, with or without an entry."""
+    buffers: list[tuple[Tensor, int | None]] = field(default_factory=list)
+    """Those that a graph has read, with their versions then."""
     unplayable: str = ""
     """Why one of a model's graphs has no entry."""
     bad_forward: Any = None

@@ -156,19 +156,22 @@ class Tape:
         graph, segment, args = event.graph, self.current, list(event.inputs)
         if graph.hidden is not None:
             return self._leave_out(event, graph.hidden)
-        tensors = {index: item for index, item in enumerate(args) if type(item) is Tensor}
-        fresh = {index: item for index, item in tensors.items() if self._find_unchanged(item) is None}
-        self._model, self._inside = None, graph.module is not None
-        if self._inside:
-            # Mostly what eager code has made between two graphs. Backward would let go of it much sooner.
-            held = sum(size_in_bytes(item) for index, item in fresh.items() if index not in graph.buffers)
-            total = segment.inner_size + held
-            if held and total > _COPIED_BYTES and total > self._spare_bytes(graph, total):
+        # Weights, and buffers that are only read, stand for themselves.
+        only_read = graph.buffers - graph.written
+        segment.buffers += [(args[index], _version(args[index])) for index in only_read]
+        given = {i: item for i, item in enumerate(args) if type(item) is Tensor and i not in only_read}
+        fresh = {index: item for index, item in given.items() if self._find_unchanged(item) is None}
+        if graph.module is not None and fresh:
+            # What eager code has made between two graphs. Backward would let go of it much sooner.
+            size = segment.inner_size + sum(map(size_in_bytes, fresh.values()))
+            if size > _COPIED_BYTES and size > self._spare_bytes(graph, size):
                 return self._leave_out(event, "the inputs of compiled code were too large to keep")
-        for index, tensor in tensors.items():
+        for index, tensor in given.items():
+            self._model, path = graph.fields.get(index, (None, ""))
+            self._inside = graph.module is not None or index in graph.buffers
             if index in fresh and segment.find(tensor) is None:
-                self._keep_input(tensor, index, graph)
-            args[index] = self._stand_in(tensor, "")
+                self._keep(tensor, path, may_copy=not self._inside or index in graph.written)
+            args[index] = self._stand_in(tensor, path)
         self._function_entry = graph_entry(event, site, args)
         return None
 
@@ -183,14 +186,6 @@ class Tape:
             self.current.unplayable = self.current.unplayable or reason
         self._inside = False
         self._let_escape([item for item in event.inputs if type(item) is Tensor])
-
-    def _keep_input(self, tensor: Tensor, index: int, graph: Graph) -> None:
-        is_buffer = index in graph.buffers
-        self._model, path = graph.fields.get(index, (None, ""))
-        self._inside = is_buffer or graph.module is not None
-        kept = self._keep(tensor, path, may_copy=not self._inside or index in graph.written)
-        if self._inside and not (is_buffer or kept.copied or kept.computed):
-            self.current.inner_size += size_in_bytes(tensor)
 
     def graph_returned(self, result: Any) -> None:
         entry = self._function_entry
@@ -279,7 +274,7 @@ class Tape:
         )
         kept = Kept(value, copied, _version(tensor), address_of(tensor), tensor.requires_grad, computed)
         if self._inside:
-            segment.inner_size += size if copied or computed else 0
+            segment.inner_size += size if copied or computed or not may_copy else 0
         else:
             kept.path, kept.module = path if self._model else f"loss.{len(segment.kept)}", self._model
             segment.size += size

@@ -328,6 +328,15 @@ def test_a_buffer_that_the_graph_ruins_is_not_taken_for_bad_from_the_start(run):
     assert about_nan(run(Net(running_mean), whole_model)).facts["operator"] == "log"
 
 
+def test_a_buffer_that_eager_code_ruins_after_the_graph_is_not_blamed_for_sure(run):
+    def then_update(block, x):
+        x = block(x)
+        block.middle.level.add_(x.detach().mean() * 0)
+        return x
+
+    assert about_nan(run(Net(domain, then_update), by_block)).facts["provisional"]
+
+
 def test_backward_is_played_piece_by_piece(run, monkeypatch):
     """The activations of the whole model would not fit."""
     monkeypatch.setattr("hyperhooks.runtime.compiled.replay._LEAST_PIECE", 8)
