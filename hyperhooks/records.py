@@ -99,6 +99,10 @@ RECOMPUTED_NOTE = "recomputed"
 COMPILER_SUSPECT = "compiled-result-differs"
 
 
+RowKey = tuple[str, str, str, int, int, str]
+"""Root, name, kind, micro-batch, call and slot: what tells apart the rows of one step."""
+
+
 class Row(NamedTuple):
     """One tensor, seen once. A row of the statistics table."""
 

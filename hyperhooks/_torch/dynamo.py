@@ -36,8 +36,9 @@ CHANGES_NO_VALUE = (
     *("register_hook", "retain_grad"),
 )
 """Each is the start of a name."""
-ACTS_ON_THE_RUN = frozenset(
-    {"backward", "grad", "set_", "resize_", "resize_as_", "record_stream", "share_memory_", "apply_", "map_"}
+ACTS_ON_THE_RUN = (
+    *("backward", "grad", "set_", "resize_", "resize_as_", "detach_", "record_stream", "share_memory_"),
+    *("apply_", "map_", "setattr", "print"),
 )
 FOREIGN_PARTS = ("torch.distributed", "torch._dynamo", "torch._functorch", "torch._C._functorch")
 """Their functions talk to other ranks, call the user's code, or change the state of the thread."""

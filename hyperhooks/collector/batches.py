@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyperhooks.collector.rows import Key
 from hyperhooks.events import RootCall
 from hyperhooks.events.compiled import Recomputation
-from hyperhooks.records import Padding, Unpadded
+from hyperhooks.records import Padding, RowKey, Unpadded
 from hyperhooks.tensors.padding import Tokens, measure_tokens, tokens_of
+from hyperhooks.tensors.random_state import random_state
 
+_CPU = torch.device("cpu")
 _DEVICES_WITH_HOST_STATE = ("cuda", "xpu", "mps")
 _STATE_BYTES = 64
 """Enough for the seed, the position and, on the CPU, the start of the current block."""
@@ -34,10 +35,10 @@ class Batches:
 
     def __init__(self) -> None:
         self._call: object = None
-        self._device = torch.device("cpu")
+        self._device = _CPU
         self._current: list[Tokens] = []
         self._of_micro: defaultdict[int, list[Tokens]] = defaultdict(list)
-        self._of_output: dict[Key, list[Tokens]] = {}
+        self._of_output: dict[RowKey, list[Tokens]] = {}
         self._random = (-1, 0)
         self._recomputation: Recomputation | None = None
 
@@ -51,7 +52,7 @@ class Batches:
     def describe(
         self,
         tensor: Tensor,
-        key: Key,
+        key: RowKey,
         event_order: int,
         operator: str | None,
         recomputation: Recomputation | None,
@@ -82,9 +83,8 @@ class Batches:
 
     def _fingerprint(self, recomputation: Recomputation | None) -> int:
         device = self._device
-        module: Any = getattr(torch, device.type) if device.type in _DEVICES_WITH_HOST_STATE else None
         if recomputation is not None and device in recomputation.generators:
             state = recomputation.generators[device].get_state()
         else:
-            state = torch.get_rng_state() if module is None else module.get_rng_state(device)
+            state = random_state(device if device.type in _DEVICES_WITH_HOST_STATE else _CPU)
         return zlib.crc32(state.numpy()[:_STATE_BYTES].data) + 1

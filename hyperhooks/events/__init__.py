@@ -1,7 +1,8 @@
 """What hooks are told, and the class that they derive from. Nothing here imports torch."""
 
 from hyperhooks.events.compiled import CompiledCall
-from hyperhooks.events.hook import Detail, Hook
+from hyperhooks.events.detail import Detail
+from hyperhooks.events.hook import Hook
 from hyperhooks.events.loop import (
     AfterUpdate,
     BackwardEnd,

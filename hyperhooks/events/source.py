@@ -9,15 +9,12 @@ import traceback
 from collections.abc import Iterator
 from functools import lru_cache
 from types import FrameType
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from hyperhooks.events.operators import Site
+from typing import Any
 
 _PLUMBING = ("hyperhooks", "torch")
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
-stand_ins: list[tuple[FrameType, Site]] = []
-"""See `called_from`."""
+stand_ins: list[tuple[FrameType, Any]] = []
+"""Each with a `Site`; see `called_from`."""
 
 
 def frames(boundary: FrameType | None = None) -> Iterator[FrameType]:

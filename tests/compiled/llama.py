@@ -20,6 +20,7 @@ rank = int(os.environ.get("RANK", 0))
 batches = torch.randint(32, (2, 4, 8), generator=torch.Generator().manual_seed(rank))
 
 if "checkpoints" in options:
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True  # or no layer is compiled
     model.gradient_checkpointing_enable({"use_reentrant": False})
 if "blocks" in options and backend != "none":
     for layer in model.model.layers:
@@ -34,6 +35,7 @@ if "fsdp" in options:
     for part in (*model.model.layers, model):
         fully_shard(part, mesh=mesh)
 if "ddp" in options:
+    dist._DEFAULT_FIRST_BUCKET_BYTES = 1024  # so that Dynamo splits the graph at the buckets
     called = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.005)
 
 if "trainer" in options:
@@ -65,4 +67,5 @@ if not rank:
     print("cache misses:", counters["aot_autograd"]["autograd_cache_miss"])
     print(hashlib.sha256(state).hexdigest(), counters["stats"]["unique_graphs"])
 if dist.is_initialized():
+    dist.barrier()
     dist.destroy_process_group()

@@ -24,8 +24,8 @@ from hyperhooks.runtime.probes.operators import OperatorWatcher
 from hyperhooks.tensors.unwrap import unobserved
 
 if TYPE_CHECKING:
-    from hyperhooks.runtime.calls import Visit
     from hyperhooks.runtime.core import Runtime
+    from hyperhooks.runtime.visit import Visit
 
 
 class Recomputer(Interpreter):
