@@ -7,6 +7,7 @@ add a guard and an input to the graph, and so would any comparison of a symbolic
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
 from torch import Tensor
@@ -51,9 +52,9 @@ _MOST_DEPTH = 6
 class Variable:
     """A value in the traced code that is, or may yet become, a node of the graph."""
 
-    def __init__(self, variable: Any) -> None:
+    def __init__(self, variable: Any, tracer: Any) -> None:
         self._variable = variable
-        self._node = self._read()
+        self._node = _inside_body(self._read(), tracer)
 
     def _read(self) -> Any:
         return getattr(vars(self._variable.unwrap()).get("proxy"), "node", None)
@@ -63,12 +64,23 @@ class Variable:
         return self._node or self._read()
 
 
+def _inside_body(node: Any, tracer: Any) -> Any:
+    """For a result of checkpointed code, the node that made it. Dynamo may replace those that pick it out."""
+    while getattr(node, "target", None) is operator.getitem:
+        call, index = node.args
+        if getattr(getattr(call, "target", None), "__name__", None) not in INLINED_BODIES:
+            break
+        body = tracer.output.nn_modules[call.args[0].target].graph
+        node = body.find_nodes(op="output")[0].args[0][index]
+    return node
+
+
 def contents_of(variable: Any, tracer: Any, depth: int = 0) -> Any:
     """What a traced variable holds, as tuples and dicts of constants and `Variable`s."""
     variable = variable.unwrap()
     fields = vars(variable)
     if "proxy" in fields or not variable.is_realized():
-        return Variable(variable)
+        return Variable(variable, tracer)
     if type(fields.get("value")) in _CONSTANTS:
         return fields["value"]
     if depth > _MOST_DEPTH:
