@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import inspect
 import math
+import operator
 import sys
 from typing import Any, NamedTuple
 
@@ -38,8 +39,9 @@ CHANGES_NO_VALUE = (
     *("register_hook", "retain_grad"),
 )
 """Each is the start of a name."""
-ACTS_ON_THE_RUN = frozenset(
-    {"backward", "grad", "set_", "resize_", "resize_as_", "record_stream", "share_memory_", "apply_", "map_"}
+ACTS_ON_THE_RUN = (
+    *("backward", "grad", "set_", "resize_", "resize_as_", "detach_", "record_stream", "share_memory_"),
+    *("apply_", "map_", "setattr", "print"),
 )
 FOREIGN_PARTS = ("torch.distributed", "torch._dynamo", "torch._functorch", "torch._C._functorch")
 """Their functions talk to other ranks, call the user's code, or change the state of the thread."""
@@ -52,9 +54,9 @@ _MOST_DEPTH = 6
 class Variable:
     """A value in the traced code that is, or may yet become, a node of the graph."""
 
-    def __init__(self, variable: Any) -> None:
+    def __init__(self, variable: Any, tracer: Any) -> None:
         self._variable = variable
-        self._node = self._read()
+        self._node = _inside_body(self._read(), tracer)
 
     def _read(self) -> Any:
         return getattr(vars(self._variable.unwrap()).get("proxy"), "node", None)
@@ -64,12 +66,23 @@ class Variable:
         return self._node or self._read()
 
 
+def _inside_body(node: Any, tracer: Any) -> Any:
+    """For a result of checkpointed code, the node that made it. Dynamo may replace those that pick it out."""
+    while getattr(node, "target", None) is operator.getitem:
+        call, index = node.args
+        if getattr(getattr(call, "target", None), "__name__", None) not in INLINED_BODIES:
+            break
+        body = tracer.output.nn_modules[call.args[0].target].graph
+        node = body.find_nodes(op="output")[0].args[0][index]
+    return node
+
+
 def contents_of(variable: Any, tracer: Any, depth: int = 0) -> Any:
     """What a traced variable holds, as tuples and dicts of constants and `Variable`s."""
     variable = variable.unwrap()
     fields = vars(variable)
     if "proxy" in fields or not variable.is_realized():
-        return Variable(variable)
+        return Variable(variable, tracer)
     if type(fields.get("value")) in _CONSTANTS:
         return fields["value"]
     if depth > _MOST_DEPTH:

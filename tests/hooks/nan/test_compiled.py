@@ -334,13 +334,14 @@ def test_a_buffer_that_eager_code_ruins_after_the_graph_is_not_blamed_for_sure(r
         block.middle.level.add_(x.detach().mean() * 0)
         return x
 
-    assert about_nan(run(Net(domain, then_update), by_block)).facts["provisional"]
+    finding = about_nan(run(Net(lambda x, level: x + level.log(), then_update), by_block))
+    assert finding.facts["provisional"] and "written to since" in finding.message
 
 
 def test_backward_is_played_piece_by_piece(run, monkeypatch):
     """The activations of the whole model would not fit."""
     monkeypatch.setattr("hyperhooks.runtime.compiled.replay._LEAST_PIECE", 8)
-    monkeypatch.setattr("hyperhooks.hooks.nan.playback.spare_host_bytes", lambda: 9_000)
+    monkeypatch.setattr("hyperhooks.hooks.nan.playback.spare_host_bytes", lambda: 7_000)
     model = Net(lambda x, level: pole(x, level).tanh(), under_autocast, depth=12)
     finding = about_nan(run(model, whole_model))
     assert (finding.owner_fqn, finding.facts["operator"]) == ("blocks.1.middle", "sqrt")
