@@ -107,6 +107,9 @@ class Cases:
         if self._lost_step == run.step or (self._open is not None and fate is Fate.OPEN):
             return
         self.loop_skips |= fate is Fate.DROPPED
+        if self._open is not None and segment is not None and self._open.segment is segment:
+            self.settle(fate, context)
+            return
         if fate.is_survived and not self._is_worth_a_look(segment, norms, loss, fate, run):
             return
         case = _Case(
@@ -164,7 +167,8 @@ class Cases:
             ends = run.exiting or context.would_stop(self._finding(case, fate, context))
             if fate is Fate.LOST or ends:
                 case.origin = self._search.by_rerun(case.segment, case.origin, case.earlier_weights, context)
-        if case.origin.cause is Cause.WEIGHT and not self.is_lost and self._updates.last_step is not None:
+        has_bad_weight = case.origin.cause is Cause.WEIGHT and not case.origin.is_guess
+        if has_bad_weight and not self.is_lost and self._updates.last_step is not None:
             if not case.earlier_weights and (ruin := self._updates.in_hindsight(run)):
                 return self.report_ruin(ruin, context)
             case.origin = replace(case.origin, detail=wording.WRITTEN_BY_OTHER_CODE)

@@ -90,7 +90,7 @@ class _GraphPlayback(Playback):
         if taint.birth in self._contradicted:
             return _CONTRADICTED
         changed = (buffer for buffer, version in segment.buffers if not is_unchanged(buffer, version))
-        if cause is Cause.WEIGHT and taint.address in map(address_of, changed):
+        if cause is Cause.WEIGHT and taint.address in set(map(address_of, changed)):
             return "the buffer has been written to since the graph read it"
         if cause is Cause.OVERFLOW and taint.birth.place.node is not None and self._has_guessed_gradients:
             return "the gradient that came into the graph is not known"

@@ -20,6 +20,7 @@ from hyperhooks.events import (
     Mode,
     RootCall,
     RootReturn,
+    RunState,
     UpdateSkipped,
     Wake,
 )
@@ -27,6 +28,7 @@ from hyperhooks.events.graphs import GraphCall, GraphReturn
 from hyperhooks.events.operators import TorchCall, TorchReturn
 from hyperhooks.hooks.nan.cases import CHECK, Cases
 from hyperhooks.hooks.nan.causes import Fate
+from hyperhooks.hooks.nan.entries import Segment
 from hyperhooks.hooks.nan.evidence import Evidence
 from hyperhooks.hooks.nan.playback import why_unplayable
 from hyperhooks.hooks.nan.search import Search
@@ -36,6 +38,13 @@ from hyperhooks.hooks.nan.updates import Updates
 from hyperhooks.hooks.nonfinite import bad_among, left_bad_weights
 
 _HOST_READS = frozenset({"item", "__bool__", "__float__", "tolist", "numpy"})
+
+
+def _update_may_be_compiled(segment: Segment, run: RunState) -> bool:
+    """A compiled `optimizer.step` fires no hook, so the end of backward is the last sight of the weights."""
+    if not run.optimizers or any(facts.updates for facts in run.optimizers.values()):
+        return False
+    return run.steps > 0 or any(graph.root is not None and graph.module is None for graph in segment.graphs)
 
 
 class NanHook(Hook):
@@ -154,17 +163,20 @@ class NanHook(Hook):
         self._tape.end_backward(event.norms)
         if event.norms.at_hand and not event.norms.finite and segment is self._tape.first_bad():
             self._cases.see_gradients(segment, context)
+        if event.norms.readable and _update_may_be_compiled(segment, context.run):
+            self._judge(event.norms, context, update_is_announced=False)
 
     def on_final_gradients(self, event: FinalGradients, context: Context) -> None:
-        norms = event.norms
-        if not norms.readable or event.mode is not Mode.TRAIN:
-            return
-        self._cases.history.append((event.step, norms.total))
+        if event.norms.readable and event.mode is Mode.TRAIN:
+            self._cases.history.append((event.step, event.norms.total))
+            self._judge(event.norms, context, update_is_announced=event.optimizer is not None)
+
+    def _judge(self, norms: GradientNorms, context: Context, update_is_announced: bool) -> None:
         if norms.finite and math.isfinite(norms.loss or 0.0):
             context.passed()
             return
         self._sharded_calls.note_bad_step()
-        if event.optimizer is not None:
+        if update_is_announced:
             self._norms = norms
         elif norms.loss_scale is None:
             fate = Fate.TRAINED_ON if norms.finite else Fate.OPEN

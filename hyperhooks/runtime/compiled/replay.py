@@ -41,8 +41,7 @@ def play(
         raise CannotRecompute(program.hidden)
     sites = _sites(program, modules, site)
     values = {**program.constants, **dict(zip(program.inputs, inputs, strict=True))}
-    # What is held is the values between pieces, and the activations of one piece.
-    size = max(_LEAST_PIECE, math.isqrt(len(program.steps)))
+    size = _piece_size(len(program.steps))
     for start in range(0, len(program.steps), size):
         steps = program.steps[start : start + size]
         arguments = [(step.args, step.kwargs) for step in in_order(steps) if step.result is not None]
@@ -53,6 +52,11 @@ def play(
             values.pop(value, None)
     outputs: Sequence[Any] = _read(program.outputs, values)
     return outputs
+
+
+def _piece_size(steps: int) -> int:
+    """Backward holds the values between all pieces, and the activations of one."""
+    return max(_LEAST_PIECE, 3 * math.isqrt(steps))
 
 
 def _sites(program: Program, modules: Mapping[str, Node], call: Site) -> dict[Value, Site]:

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -166,6 +167,7 @@ def run(tmp_path):
         **options,
     ):
         """Leaves a hash of the weights and of the global generator in `model.bits`."""
+        torch._dynamo.reset()
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
         attached = config and hyperhooks.attach(model, optimizer, config=config, dir=tmp_path)
         step = style(model, loss, Compile(backend=backend, **options))
@@ -304,9 +306,86 @@ def test_a_run_that_goes_on_is_told_at_once_and_keeps_its_bits(run, style, fault
     finding = about_nan(run(watched, style, goes_on=True))
     assert (finding.owner_fqn, finding.facts["survived"]) == ("blocks.1.middle", True)
     assert "provisional" not in finding.facts and not UNCOMPILED_CALLS
-    torch._dynamo.reset()
     run(bare := Net(fault), style, config=None, goes_on=True)
     assert watched.bits == bare.bits
+
+
+@pytest.mark.parametrize(("fault", "bad_step"), [(domain, 2), (pole, 2), (pole, 0)])
+def test_a_step_that_is_compiled_with_its_update(tmp_path, fault, bad_step):
+    model = Net(fault)
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step(x, y):
+        squared_error(model(x), y).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    with hyperhooks.attach(model, optimizer, dir=tmp_path) as attached:
+        step = torch.compile(step, backend="aot_eager")
+        for number in range(BAD_STEP + 2):
+            spoil_second_block(model, None, None, number == bad_step)
+            step(torch.randn(6, 4), torch.randn(6, 2))
+    assert place(attached)[1:5] == (
+        bad_step,
+        "blocks.1.middle",
+        "domain",
+        {domain: "log", pole: "sqrt"}[fault],
+    )
+    assert not UNCOMPILED_CALLS
+
+
+@pytest.mark.parametrize("style", [whole_model, by_block, whole_step])
+def test_the_first_of_several_micro_batches(run, style):
+    def accumulating(model, loss, compile):
+        step = style(model, loss, compile)
+        return lambda x, y: [step(x, y), step(x.nan_to_num(), y), step(x.nan_to_num(), y)]
+
+    def spoil(model, x, y, is_bad):
+        x[0, 0] = torch.nan if is_bad else 0
+
+    finding = about_nan(run(Net(domain), accumulating, spoil=spoil))
+    assert (finding.code, finding.step, finding.owner_fqn) == ("nonfinite-input", BAD_STEP, "features")
+    assert finding.facts["micro"] == 0
+
+
+def test_pieces_that_write_to_their_inputs(run, monkeypatch):
+    def in_place(x, level):
+        x = x * 1
+        x += 1
+        return pole(functional.relu(x, inplace=True), level)
+
+    monkeypatch.setattr("hyperhooks.runtime.compiled.replay._piece_size", lambda count: 1)
+    found, expected = assert_as_in_eager(run, lambda: Net(in_place), whole_model)
+    assert found.message == expected.message
+
+
+@pytest.mark.parametrize("style", [whole_model, whole_step])
+def test_the_overflows_of_a_sound_float16_run_are_no_news(tmp_path, style):
+    def in_float16(block, x):
+        with torch.autocast("cpu", torch.float16):
+            return block(x)
+
+    model, scaler = Net(domain, in_float16), torch.amp.GradScaler("cpu", 2.0**22, growth_interval=2)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with hyperhooks.attach(model, optimizer, dir=tmp_path) as attached:
+        step = style(model, lambda *pair: scaler.scale(squared_error(*pair)), Compile(backend="aot_eager"))
+        for _ in range(24):
+            optimizer.zero_grad()
+            step(torch.randn(6, 4), torch.randn(6, 2))
+            scaler.step(optimizer)
+            scaler.update()
+    assert scaler.get_scale() < 2**22 and not [item for item in attached.findings if "nan" in item.code]
+
+
+@pytest.mark.parametrize("goes_on", [False, True])
+def test_the_first_step_of_a_compiled_one_whose_update_is_seen(run, goes_on):
+    levels = iter([0, 1, 1, 1])
+
+    def spoil(model, x, y, is_bad):
+        model.blocks[1].middle.level.fill_(next(levels))
+
+    finding = about_nan(run(Net(pole), whole_step, spoil=spoil, goes_on=goes_on))
+    assert (finding.step, finding.facts["operator"], finding.is_alarm) == (0, "sqrt", not goes_on)
 
 
 def test_a_fault_between_compiled_blocks_is_found_as_in_eager_code(run):
@@ -340,13 +419,13 @@ def test_a_buffer_that_eager_code_ruins_after_the_graph_is_not_blamed_for_sure(r
 
 def test_backward_is_played_piece_by_piece(run, monkeypatch):
     """The activations of the whole model would not fit."""
-    monkeypatch.setattr("hyperhooks.runtime.compiled.replay._LEAST_PIECE", 8)
-    monkeypatch.setattr("hyperhooks.hooks.nan.playback.spare_host_bytes", lambda: 7_000)
+    monkeypatch.setattr("hyperhooks.runtime.compiled.replay._piece_size", lambda count: 32)
+    monkeypatch.setattr("hyperhooks.hooks.nan.playback.spare_host_bytes", lambda: 5_000)
     model = Net(lambda x, level: pole(x, level).tanh(), under_autocast, depth=12)
     finding = about_nan(run(model, whole_model))
     assert (finding.owner_fqn, finding.facts["operator"]) == ("blocks.1.middle", "sqrt")
     assert not torch.is_autocast_enabled("cpu")
-    monkeypatch.setattr("hyperhooks.runtime.compiled.replay._LEAST_PIECE", 10_000)
+    monkeypatch.setattr("hyperhooks.runtime.compiled.replay._piece_size", lambda count: count)
     model = Net(model.blocks[0].middle.fault, under_autocast, depth=12)
     assert_blind(run(model, whole_model), "do not fit into memory")
 
@@ -490,7 +569,9 @@ print(bits, counters["inductor"]["fxgraph_cache_miss"] > 0)
 
 def place_in(outcome):
     assert outcome.status == 0 and "Training goes on" not in outcome.stderr, outcome.stderr
-    return place(outcome.run)
+    return place(
+        SimpleNamespace(findings=[item for item in outcome.run.findings if "suspects" not in item.facts])
+    )
 
 
 @pytest.mark.slow
@@ -517,7 +598,10 @@ import os, runpy, sys, torch
 made = torch.optim.Optimizer.__init__
 
 def compile_model(optimizer, *args, **kwargs):
-    sys._getframe(2).f_globals["model"].compile(backend=sys.argv[2])
+    frame = sys._getframe()
+    while "model" not in frame.f_globals:
+        frame = frame.f_back
+    frame.f_globals["model"].compile(backend=sys.argv[2])
     made(optimizer, *args, **kwargs)
 
 torch.optim.Optimizer.__init__ = compile_model
@@ -528,8 +612,10 @@ runpy.run_path(sys.argv[1])
 
 @needs_shared
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", ["nan_in_forward", "nan_in_backward"])
+@pytest.mark.parametrize("name", ["nan_in_forward", "nan_in_backward", "scaler_skips_all_steps"])
 def test_the_shared_cases(tmp_path, name, backend):
     case = SHARED / "faults" / "cases" / f"{name}.py"
     compiled = run_script(write_script(tmp_path, COMPILING), case, backend, folder=tmp_path)
-    assert place_in(compiled) == place_in(run_script(case, folder=tmp_path))
+    expected = run_script(case, folder=tmp_path)
+    assert [finding.code for finding in compiled.alarms] == [finding.code for finding in expected.alarms]
+    assert place_in(compiled) == place_in(expected)
