@@ -140,7 +140,7 @@ class Backend(NamedTuple):
 
 
 def backend_of(output_graph: Any) -> Backend:
-    backend = inspect.unwrap(output_graph.compiler_fn)
+    backend = inspect.unwrap(getattr(output_graph, "compiler_fn", object))
     ddp_splitter = getattr(backend, "__self__", None)
     backend = inspect.unwrap(getattr(ddp_splitter, "backend_compile_fn", backend))
     name = getattr(backend, "compiler_name", None) or getattr(backend, "__name__", None)

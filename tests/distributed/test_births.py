@@ -80,6 +80,7 @@ ROOT_LINE = Fragile.forward.__code__.co_firstlineno + 4
 
 
 @mock.patch("torch.distributed._DEFAULT_FIRST_BUCKET_BYTES", 512)  # so that DDP splits the graph
+@mock.patch("hyperhooks.hooks.nan.shards._ALWAYS_HELD_BYTES", 0)  # as if activations were large
 def train_compiled(rank, strategy, direction, backend, goes_on):
     """Returns the weights, and how often a block's Python has run."""
     torch._dynamo.reset()
