@@ -1,23 +1,27 @@
 """The rank where a NaN was born is told from those that received it."""
 
+from unittest import mock
+
 import pytest
 import torch
-from distributed.models import Block, Net, mesh_of, shard_fully, spread, train, train_pipeline
+from distributed.models import (
+    UNCOMPILED_CALLS,
+    Fragile,
+    Net,
+    fingerprint,
+    global_batch,
+    mesh_of,
+    mse,
+    shard_fully,
+    spread,
+    train,
+    train_pipeline,
+)
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 
 BAD_STEP = 2
-
-
-class Fragile(Block):
-    """With `floor` 0 the root's gradient is infinite, and with -1 the root is NaN."""
-
-    def __init__(self):
-        super().__init__()
-        self.floor = torch.ones(())
-
-    def forward(self, hidden):
-        inner = self.act(self.up(self.norm(hidden)))
-        return hidden + self.down(inner + (inner * 0 + self.floor).sqrt())
 
 
 def spoiler(block, rank, bad_rank, direction):
@@ -68,6 +72,63 @@ def test_a_pipeline_stage_is_not_blamed_for_what_it_was_sent(two_ranks, directio
     assert_born(two_ranks(in_pipeline, direction=direction), rank, None)
 
 
+def place_of(finding):
+    return finding.owner_fqn, finding.facts["operator"], int(finding.facts["source"].rpartition(":")[2])
+
+
+ROOT_LINE = Fragile.forward.__code__.co_firstlineno + 4
+
+
+@mock.patch("torch.distributed._DEFAULT_FIRST_BUCKET_BYTES", 512)  # so that DDP splits the graph
+@mock.patch("hyperhooks.hooks.nan.shards._ALWAYS_HELD_BYTES", 0)  # as if activations were large
+def train_compiled(rank, strategy, direction, backend, goes_on):
+    """Returns the weights, and how often a block's Python has run."""
+    torch._dynamo.reset()
+    net = Net(Fragile)
+    UNCOMPILED_CALLS.clear()
+    floor, spoil = net.blocks[1].floor, spoiler(net.blocks[1], rank, 1, direction)
+    if strategy == "fsdp2-checkpointed":
+        for index, block in enumerate(net.blocks):
+            net.blocks[index] = checkpoint_wrapper(block)
+            block.compile(backend=backend)
+    if strategy == "ddp":
+        model = torch.compile(DistributedDataParallel(net, bucket_cap_mb=0.001), backend=backend)
+    else:
+        model = shard_fully(net, mesh_of(dp=2))
+        model = torch.compile(model, backend=backend) if strategy == "fsdp2" else model
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    for step in range(BAD_STEP + 2):
+        floor.fill_(1)
+        spoil(step)
+        tokens, target = (tensor.chunk(2)[rank] for tensor in global_batch(step))
+        mse(model(tokens), target).backward()
+        if goes_on and step == BAD_STEP:
+            optimizer.zero_grad()
+        optimizer.step()
+        optimizer.zero_grad()
+    return fingerprint(model), len(UNCOMPILED_CALLS)
+
+
+def with_compiled_model(rank, **options):
+    return train_compiled(rank, **options)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp2", "fsdp2-checkpointed"])
+def test_a_compiled_model_has_its_operator_and_line(two_ranks, strategy, direction, backend):
+    options = {"strategy": strategy, "direction": direction, "backend": backend}
+    lost = two_ranks(with_compiled_model, goes_on=False, **options)
+    assert place_of(assert_born(lost, 1, direction)) == ("blocks.1", "sqrt", ROOT_LINE)
+    assert lost.results[1][1] == 0
+    watched, bare = (
+        two_ranks(with_compiled_model, config, goes_on=True, **options) for config in ("1", None)
+    )
+    (note,) = [finding for finding in watched.run.findings if finding.facts.get("operator")]
+    assert (note.rank, *place_of(note)) == (1, "blocks.1", "sqrt", ROOT_LINE)
+    assert watched.results == bare.results
+
+
 def with_compiled_blocks(rank, direction, style):
     torch._dynamo.reset()
     net, mesh = Net(Fragile), mesh_of(dp=2)
@@ -87,7 +148,7 @@ def with_compiled_blocks(rank, direction, style):
 def test_fsdp2_with_compiled_blocks(two_ranks, style):
     for direction in ("forward", "backward"):
         found = assert_born(two_ranks(with_compiled_blocks, direction=direction, style=style), 1, direction)
-        assert found.owner_fqn == "blocks.1"
+        assert place_of(found) == ("blocks.1", "sqrt", ROOT_LINE)
     watched, bare = (
         two_ranks(with_compiled_blocks, config, direction=None, style=style) for config in ("1", None)
     )

@@ -19,6 +19,7 @@ from hyperhooks._torch.operators import schema_of
 from hyperhooks.events.compiled import Recomputation
 from hyperhooks.runtime.compiled.program import CannotRecompute
 from hyperhooks.tensors.autocast import autocast_restored
+from hyperhooks.tensors.random_state import random_state
 from hyperhooks.tensors.sandbox import Sandbox
 
 _RATES = ("dropout_p", "dropout")
@@ -29,14 +30,12 @@ class EarlySandbox(Sandbox):
 
     def __init__(self, recomputation: Recomputation) -> None:
         super().__init__()
-        self._recomputation = recomputation
+        self._recomputation, self._generators = recomputation, recomputation.generators
 
     def generator(self, device: torch.device) -> torch.Generator:
         """It starts as a copy of the global one, and so mostly draws what eager code would."""
         if device not in self._generators:
-            is_cpu = device.type == "cpu"
-            state = torch.get_rng_state() if is_cpu else torch.get_device_module(device).get_rng_state(device)
-            super().generator(device).set_state(state)
+            super().generator(device).set_state(random_state(device))
         return super().generator(device)
 
     def _unshared(self, value: Any, name: str) -> Any:

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import hyperhooks
+from hyperhooks._torch.dynamo import backend_of
 
 BAD_STEP = 2
 UNCOMPILED_CALLS = []
@@ -166,6 +168,7 @@ def run(tmp_path):
         **options,
     ):
         """Leaves a hash of the weights and of the global generator in `model.bits`."""
+        torch._dynamo.reset()
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
         attached = config and hyperhooks.attach(model, optimizer, config=config, dir=tmp_path)
         step = style(model, loss, Compile(backend=backend, **options))
@@ -188,7 +191,7 @@ def run(tmp_path):
 
 
 def about_nan(attached):
-    (finding,) = [item for item in attached.findings if item.code.startswith(("nan-", "nonfinite-"))]
+    (finding,) = [item for item in attached.findings if "cause" in item.facts and "micro" in item.facts]
     return finding
 
 
@@ -285,7 +288,9 @@ def test_bad_data_and_bad_weights(run, style, owner):
         if is_bad:
             (x if owner == "features" else model.last.weight.data)[1, 1] = torch.nan
 
-    assert assert_as_in_eager(run, lambda: Net(domain), style, spoil=spoil)[0].owner_fqn == owner
+    found = run(Net(domain), style, spoil=spoil)
+    assert about_nan(found).owner_fqn == owner and not UNCOMPILED_CALLS
+    assert place(found) == place(run(Net(domain), eager, config="nan", spoil=spoil))
 
 
 def test_the_backward_of_an_autograd_function(run):
@@ -302,9 +307,86 @@ def test_a_run_that_goes_on_is_told_at_once_and_keeps_its_bits(run, style, fault
     finding = about_nan(run(watched, style, goes_on=True))
     assert (finding.owner_fqn, finding.facts["survived"]) == ("blocks.1.middle", True)
     assert "provisional" not in finding.facts and not UNCOMPILED_CALLS
-    torch._dynamo.reset()
     run(bare := Net(fault), style, config=None, goes_on=True)
     assert watched.bits == bare.bits
+
+
+@pytest.mark.parametrize(("fault", "bad_step"), [(domain, 2), (pole, 2), (pole, 0)])
+def test_a_step_that_is_compiled_with_its_update(tmp_path, fault, bad_step):
+    model = Net(fault)
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step(x, y):
+        squared_error(model(x), y).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    with hyperhooks.attach(model, optimizer, dir=tmp_path) as attached:
+        step = torch.compile(step, backend="aot_eager")
+        for number in range(BAD_STEP + 2):
+            spoil_second_block(model, None, None, number == bad_step)
+            step(torch.randn(6, 4), torch.randn(6, 2))
+    assert place(attached)[1:5] == (
+        bad_step,
+        "blocks.1.middle",
+        "domain",
+        {domain: "log", pole: "sqrt"}[fault],
+    )
+    assert not UNCOMPILED_CALLS
+
+
+@pytest.mark.parametrize("style", [whole_model, by_block, whole_step])
+def test_the_first_of_several_micro_batches(run, style):
+    def accumulating(model, loss, compile):
+        step = style(model, loss, compile)
+        return lambda x, y: [step(x, y), step(x.nan_to_num(), y), step(x.nan_to_num(), y)]
+
+    def spoil(model, x, y, is_bad):
+        x[0, 0] = torch.nan if is_bad else 0
+
+    finding = about_nan(run(Net(domain), accumulating, spoil=spoil))
+    assert (finding.code, finding.step, finding.owner_fqn) == ("nonfinite-input", BAD_STEP, "features")
+    assert finding.facts["micro"] == 0
+
+
+def test_pieces_that_write_to_their_inputs(run, monkeypatch):
+    def in_place(x, level):
+        x = x * 1
+        x += 1
+        return pole(functional.relu(x, inplace=True), level)
+
+    monkeypatch.setattr("hyperhooks.runtime.compiled.replay._piece_size", lambda count: 1)
+    found, expected = assert_as_in_eager(run, lambda: Net(in_place), whole_model)
+    assert found.message == expected.message
+
+
+@pytest.mark.parametrize("style", [whole_model, whole_step])
+def test_the_overflows_of_a_sound_float16_run_are_no_news(tmp_path, style):
+    def in_float16(block, x):
+        with torch.autocast("cpu", torch.float16):
+            return block(x)
+
+    model, scaler = Net(domain, in_float16), torch.amp.GradScaler("cpu", 2.0**22, growth_interval=2)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with hyperhooks.attach(model, optimizer, dir=tmp_path) as attached:
+        step = style(model, lambda *pair: scaler.scale(squared_error(*pair)), Compile(backend="aot_eager"))
+        for _ in range(24):
+            optimizer.zero_grad()
+            step(torch.randn(6, 4), torch.randn(6, 2))
+            scaler.step(optimizer)
+            scaler.update()
+    assert scaler.get_scale() < 2**22 and not [item for item in attached.findings if "nan" in item.code]
+
+
+@pytest.mark.parametrize("goes_on", [False, True])
+def test_the_first_step_of_a_compiled_one_whose_update_is_seen(run, goes_on):
+    levels = iter([0, 1, 1, 1])
+
+    def spoil(model, x, y, is_bad):
+        model.blocks[1].middle.level.fill_(next(levels))
+
+    finding = about_nan(run(Net(pole), whole_step, spoil=spoil, goes_on=goes_on))
+    assert (finding.step, finding.facts["operator"], finding.is_alarm) == (0, "sqrt", not goes_on)
 
 
 def test_a_fault_between_compiled_blocks_is_found_as_in_eager_code(run):
@@ -326,13 +408,27 @@ def test_a_buffer_that_the_graph_ruins_is_not_taken_for_bad_from_the_start(run):
     assert about_nan(run(Net(running_mean), whole_model)).facts["operator"] == "log"
 
 
+def test_a_buffer_that_eager_code_ruins_after_the_graph_is_not_blamed_for_sure(run):
+    def then_update(block, x):
+        x = block(x)
+        block.middle.level.add_(x.detach().mean() * 0)
+        return x
+
+    finding = about_nan(run(Net(lambda x, level: x + level.log(), then_update), by_block))
+    assert finding.facts["provisional"] and "written to since" in finding.message
+
+
 def test_backward_is_played_piece_by_piece(run, monkeypatch):
     """The activations of the whole model would not fit."""
-    monkeypatch.setattr("hyperhooks.runtime.compiled.replay._LEAST_PIECE", 8)
-    monkeypatch.setattr("hyperhooks.hooks.nan.playback.spare_host_bytes", lambda: 9_000)
-    finding = about_nan(run(Net(pole, under_autocast, depth=12), whole_model))
+    monkeypatch.setattr("hyperhooks.runtime.compiled.replay._piece_size", lambda count: 32)
+    monkeypatch.setattr("hyperhooks.hooks.nan.playback.spare_host_bytes", lambda: 5_000)
+    model = Net(lambda x, level: pole(x, level).tanh(), under_autocast, depth=12)
+    finding = about_nan(run(model, whole_model))
     assert (finding.owner_fqn, finding.facts["operator"]) == ("blocks.1.middle", "sqrt")
     assert not torch.is_autocast_enabled("cpu")
+    monkeypatch.setattr("hyperhooks.runtime.compiled.replay._piece_size", lambda count: count)
+    model = Net(model.blocks[0].middle.fault, under_autocast, depth=12)
+    assert_blind(run(model, whole_model), "do not fit into memory")
 
 
 def assert_blind(attached, reason):
@@ -341,9 +437,31 @@ def assert_blind(attached, reason):
     assert not UNCOMPILED_CALLS
 
 
-def test_a_replay_that_does_not_fit_is_blind(run, monkeypatch):
-    monkeypatch.setattr("hyperhooks.hooks.nan.playback.spare_host_bytes", lambda: 100)
-    assert_blind(run(Net(pole), whole_model), "do not fit into memory")
+def test_inputs_that_would_raise_the_peak_memory_are_not_kept(run, monkeypatch):
+    monkeypatch.setattr("hyperhooks.hooks.nan.tape._COPIED_BYTES", 0)
+    monkeypatch.setattr("hyperhooks.runtime.compiled.memory.spare_bytes", lambda device: 200)
+    assert_blind(run(Net(domain, lambda block, x: block(x) * 1), by_block), "too large to keep")
+
+
+@pytest.mark.parametrize(
+    ("keywords", "expected"),
+    [
+        ({"backend": "aot_eager"}, (False, True, False)),
+        ({"backend": "cudagraphs"}, (False, True, True)),
+        ({}, (True, False, False)),
+        ({"mode": "reduce-overhead"}, (True, False, True)),
+        ({"options": {"fallback_random": True}}, (True, True, False)),
+    ],
+)
+def test_what_is_read_of_the_backend(monkeypatch, keywords, expected):
+    def instead_of_compiling(output_graph, graph, *args):
+        seen.append(backend_of(output_graph))
+        return graph.forward
+
+    seen = []
+    monkeypatch.setattr("torch._dynamo.output_graph.OutputGraph.call_user_compiler", instead_of_compiling)
+    torch.compile(squared_error, **keywords)(torch.ones(2), torch.ones(2))
+    assert seen == [expected]
 
 
 def test_a_custom_operator_does_not_run_again(run):
@@ -387,7 +505,8 @@ def test_an_origin_that_the_real_output_contradicts_is_not_sure(run):
 
     held = []
     finding = about_nan(run(Net(domain), whole_model, miscompile, loss=loss, spoil=spoil))
-    assert finding.facts["operator"] != "log" or finding.facts["provisional"]
+    assert (finding.facts["operator"], finding.facts["provisional"]) == ("log", True)
+    assert "the real run has finite values" in finding.message
 
 
 def test_a_sound_step_keeps_no_activation_between_blocks(run):
@@ -479,7 +598,9 @@ print(bits, counters["inductor"]["fxgraph_cache_miss"] > 0)
 
 def place_in(outcome):
     assert outcome.status == 0 and "Training goes on" not in outcome.stderr, outcome.stderr
-    return place(outcome.run)
+    return place(
+        SimpleNamespace(findings=[item for item in outcome.run.findings if "suspects" not in item.facts])
+    )
 
 
 @pytest.mark.slow
@@ -506,7 +627,10 @@ import os, runpy, sys, torch
 made = torch.optim.Optimizer.__init__
 
 def compile_model(optimizer, *args, **kwargs):
-    sys._getframe(2).f_globals["model"].compile(backend=sys.argv[2])
+    frame = sys._getframe()
+    while "model" not in frame.f_globals:
+        frame = frame.f_back
+    frame.f_globals["model"].compile(backend=sys.argv[2])
     made(optimizer, *args, **kwargs)
 
 torch.optim.Optimizer.__init__ = compile_model
@@ -517,8 +641,11 @@ runpy.run_path(sys.argv[1])
 
 @needs_shared
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", ["nan_in_forward", "nan_in_backward"])
+@pytest.mark.parametrize("name", ["nan_in_forward", "nan_in_backward", "scaler_skips_all_steps"])
 def test_the_shared_cases(tmp_path, name, backend):
     case = SHARED / "faults" / "cases" / f"{name}.py"
     compiled = run_script(write_script(tmp_path, COMPILING), case, backend, folder=tmp_path)
-    assert place_in(compiled) == place_in(run_script(case, folder=tmp_path))
+    expected = run_script(case, folder=tmp_path)
+    assert [finding.code for finding in compiled.alarms] == [finding.code for finding in expected.alarms]
+    # Under a scaler, eager code needs a second bad step to be exact.
+    assert place_in(compiled)[2:] == place_in(expected)[2:]
