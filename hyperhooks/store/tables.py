@@ -153,17 +153,21 @@ def _read_segment(folder: Folder, query: Query, schema: pa.Schema, segment: str)
 
 def _read_sealed(query: Query, schema: pa.Schema, path: Path) -> pa.Table:
     with pa.OSFile(os.fsencode(path)) as source:
-        texts = [field.name for field in schema if field.type == TEXT]
-        file = pq.ParquetFile(
-            source, read_dictionary=texts, page_checksum_verification=True, pre_buffer=False
-        )
-        metadata = file.metadata
-        groups = [
-            index for index in range(metadata.num_row_groups) if _wanted(metadata.row_group(index), query)
-        ]
+        metadata = pq.read_metadata(source)
         # Not from `metadata.schema`, whose reference cycle keeps every footer until the next collection.
         present = SCHEMAS[query.table].names[: metadata.num_columns]
         names = [name for name in schema.names if name in present]
+        texts = [name for name in names if schema.field(name).type == TEXT]
+        file = pq.ParquetFile(
+            source,
+            metadata=metadata,
+            read_dictionary=texts,
+            page_checksum_verification=True,
+            pre_buffer=False,
+        )
+        groups = [
+            index for index in range(metadata.num_row_groups) if _wanted(metadata.row_group(index), query)
+        ]
         table = file.read_row_groups(groups, names, use_threads=False)
     return query.filter(_checked(table, schema))
 

@@ -1,5 +1,7 @@
 """A recomputed graph gives the events of eager code, and leaves the run alone."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import hyperhooks
 from hyperhooks.events import Hook
 from hyperhooks.events.operators import calling_lines
+from hyperhooks.runtime.compiled import pieces
 from hyperhooks.tensors.nested import flatten
 
 BETWEEN_GRAPHS = ("embed", "mlp.0", "mlp.1", "head")
@@ -147,8 +150,11 @@ def test_a_function_that_dynamo_did_not_read_is_not_run_again():
         real_runs.extend([1] * (type(x) is torch.Tensor))
         return x + 1
 
+    one_pass(Around(opaque))()
+    bare_runs = len(real_runs)  # torch 2.8 reads it all the same
+    torch.compiler.reset()
     hook = watch(model := Around(opaque), one_pass(model))
-    assert not real_runs and "the call of opaque" in hook.reasons.pop()
+    assert len(real_runs) == 2 * bare_runs and (bare_runs or "the call of opaque" in hook.reasons.pop())
 
 
 def test_the_users_hooks_and_modes_hear_nothing_more():
@@ -196,7 +202,7 @@ def test_what_the_graph_writes_is_written_once():
     x = torch.ones(2, 4)
     hook = watch(model := Writes(), one_pass(model, x))
     assert (x[0, 0], model.seen[0], model.average[0]) == (2, 4, 0.5) and not hook.reasons
-    assert hook.calls[-1].outputs[-1].gap == 0
+    assert {output.gap for output in hook.calls[-1].outputs} - {None} == {0}
 
 
 def test_an_error_of_the_users_comes_from_the_real_call():
@@ -237,3 +243,50 @@ def test_what_only_fits_when_fused_is_not_recomputed():
     model = Around(distances)
     hook = watch(model, lambda: torch.compile(model, backend=stand_in)(torch.ones(2, 4)).backward())
     assert "past sub at" in (reason := hook.reasons.pop()) and "more memory" in reason
+
+
+def test_a_higher_order_operator_ends_the_recomputation():
+    def branch(x):
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+
+    model = Around(branch)
+    assert "higher-order operator cond" in watch(model, one_pass(model)).reasons.pop()
+
+
+def test_a_scripted_part_is_said_to_be_hidden():
+    model = nn.Sequential(nn.Linear(4, 4), torch.jit.script(nn.Linear(4, 4)))
+    assert "ScriptModule" in watch(model, lambda: model(torch.ones(4)).sum().backward()).reasons.pop()
+
+
+def test_no_collective_is_issued_again(tmp_path):
+    from torch.distributed import _functional_collectives as collectives
+    from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
+
+    dist = torch.distributed
+    dist.init_process_group("gloo", store=dist.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1)
+    try:
+        model = Around(lambda x: x + collectives.all_reduce(x.detach(), "sum", dist.group.WORLD))
+        assert "the collective all_reduce" in watch(model, one_pass(model)).reasons.pop()
+        sharded = distribute_tensor(torch.ones(2, 4), DeviceMesh("cpu", [0]), [Shard(0)])
+        model = Around(lambda x: x + sharded.to_local())
+        assert "DTensor" in watch(model, one_pass(model)).reasons.pop()
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"weight": torch.arange(1.0, 513), "label_smoothing": 0.1}, {"reduction": "none"}],
+    ids=["mean", "weighted", "none"],
+)
+def test_a_loss_that_does_not_fit_whole_is_computed_in_pieces(options, monkeypatch):
+    class Classifier(nn.Linear):
+        def forward(self, x):
+            return F.cross_entropy(super().forward(x), targets, ignore_index=3, **options)
+
+    model, targets = Classifier(4, 512), torch.randint(8, (16384,))
+    monkeypatch.setattr("hyperhooks.runtime.compiled.memory._usage", lambda device: (0, 0))
+    monkeypatch.setattr(pieces, "_cross_entropy", split := Mock(wraps=pieces._cross_entropy))
+    hook = watch(model, one_pass(model, torch.randn(16384, 4)))
+    assert split.call_count == 1 and not hook.reasons and hook.calls[0].outputs[0].gap < 1e-5
+    assert [call[1] for call in hook.functions] == ["linear", "cross_entropy"]

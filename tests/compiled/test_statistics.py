@@ -22,8 +22,8 @@ def record(way="model", backend="aot_eager", config="stats", dropout=0.0, change
 
 
 def forward_rows(attached):
-    wanted = rows(attached, kind="output")
-    return [[row[key] for key in ("step", "name", "call", "slot", "parent", "checksum")] for row in wanted]
+    wanted = rows(attached, kind="output", step=0)  # a compiled update may round otherwise
+    return [[row[key] for key in ("name", "call", "slot", "parent", "checksum")] for row in wanted]
 
 
 def divergence(a, b):

@@ -12,6 +12,7 @@ from hyperhooks.events.compiled import Recomputation
 from hyperhooks.findings import TrainingFault
 from hyperhooks.runtime.compiled import memory
 from hyperhooks.runtime.compiled.isolation import EarlySandbox
+from hyperhooks.runtime.compiled.pieces import InPieces
 from hyperhooks.runtime.compiled.program import (
     CannotRecompute,
     Kind,
@@ -79,12 +80,15 @@ class Interpreter:
         finally:
             self._values = {}
 
+    def is_split(self, step: Step) -> bool:
+        return step.peak_bytes > self._allowance
+
     def read(self, nested: Any) -> Any:
         return substitute(nested, lambda leaf: self._values.get(leaf) if type(leaf) is Value else leaf)
 
     def _run(self, steps: list[Step]) -> None:
         for step in steps:
-            if step.peak_bytes > self._allowance:
+            if (step.bytes_in_pieces or step.peak_bytes) > self._allowance:
                 raise CannotRecompute(
                     f"compiled code is not seen past {_describe(step)}, "
                     "which would take more memory unfused than the run has used"
@@ -105,6 +109,9 @@ class Interpreter:
             function, (args, kwargs) = step.target, self.read((step.args, step.kwargs))
             if isinstance(function, str):
                 function, args = getattr(args[0], function), args[1:]
+            if self.is_split(step):
+                with InPieces():
+                    return self.call(step, function, args, kwargs)
             if step.kind is Kind.CALL:
                 return self.call(step, function, args, kwargs)
             result = function(*args, **kwargs)

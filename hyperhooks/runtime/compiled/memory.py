@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from hyperhooks._torch.dynamo import owner_of_memory, usual_numel
+from hyperhooks.runtime.compiled.pieces import can_split
 from hyperhooks.runtime.compiled.program import Program, Value, in_order, leaves, name_of
 
 _NEVER_FUSED = (
@@ -50,15 +51,20 @@ def plan(program: Program, input_examples: Sequence[Any]) -> None:
             if name_of(step.target) in _NEVER_FUSED:
                 largest = max(largest, _bytes(owner))
                 kept += _bytes(owner) if owner.requires_grad and not step.is_checkpointed else 0
-        # A loss is several operators, with a tensor of its input's size in between.
-        is_loss = name_of(step.target).endswith(("cross_entropy", "loss", "kl_div", "with_logits"))
-        given = leaves([examples.get(value) for value in leaves(step.args, Value)], Tensor) if is_loss else ()
-        step.peak_bytes = live + max(map(_bytes, given), default=0)
+        step.peak_bytes = live
+        if name_of(step.target).endswith(("cross_entropy", "loss", "kl_div", "with_logits")):
+            # A loss is several operators, with its input in float32 in between; under autocast, twice.
+            given = leaves([examples.get(value) for value in leaves((step.args, step.kwargs), Value)], Tensor)
+            sizes = (
+                usual_numel(item) * (8 if item.element_size() < 4 else item.element_size()) for item in given
+            )
+            step.peak_bytes += max(sizes, default=0)
+            step.bytes_in_pieces = live if given and can_split(step.target, given[0]) else None
         for owner in (owner for value in step.frees for owner in owners(value)):
             users[id(owner)] -= 1
             live -= 0 if users[id(owner)] else _bytes(owner)
-    # Backward keeps about the result of each product, and then makes a gradient for it.
-    program.real_bytes = max(kept, largest) + (largest if kept else 0)
+    # Backward keeps about the result of each product. Its gradient may then reuse that memory.
+    program.real_bytes = max(kept, largest)
 
 
 def allowance(program: Program, inputs: Sequence[Any], before_real_call: bool) -> float:

@@ -71,6 +71,8 @@ class Step:
     is_checkpointed: bool = False
     frees: list[Value] = field(default_factory=list)
     peak_bytes: int = 0
+    bytes_in_pieces: int | None = None
+    """The peak if it is computed a few rows at a time; None if it cannot be."""
 
 
 @dataclass

@@ -86,7 +86,7 @@ class Recomputer(Interpreter):
             if listeners(FunctionCall.handler, mode) or listeners(FunctionReturn.handler, mode):
                 self._functions.events_for = mode
                 stack.enter_context(self._functions)
-            if listeners(Operator.handler, mode):
+            if listeners(Operator.handler, mode) and not self.is_split(step):  # those would be ours
                 self._operators.listen(mode)
                 stack.enter_context(self._operators)
             runtime.busy = runtime.stopped  # the modes tell nothing while our own code runs
