@@ -73,6 +73,8 @@ class Step:
     peak_bytes: int = 0
     backward: Program | None = None
     """Of an `autograd.Function`. It takes the gradients, and then what `kwargs["saved"]` holds."""
+    bytes_in_pieces: int | None = None
+    """The peak if it is computed a few rows at a time; None if it cannot be."""
 
 
 @dataclass
