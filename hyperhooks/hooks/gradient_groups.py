@@ -74,6 +74,8 @@ class Group:
 
 def _finding(code: Code, group: Group, message: str, remediation: str, **details: object) -> Finding:
     facts = {"pattern": group.pattern, "parameters": [param.name for param in group.members[:20]]}
+    if len({param.root for param in group.members}) == 1:
+        facts["root"] = group.members[0].root.name
     owner = common_module(group.members) or group.pattern
     return code.finding(
         message,

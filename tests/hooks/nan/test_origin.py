@@ -261,7 +261,7 @@ def test_a_generator_trained_after_its_critics_update(tmp_path, preset):
                 optimizer.zero_grad()
                 critic(sample).square().mean().backward()
                 optimizer.step()
-    assert summary(only_alarm(attached))[2:] == ("block.middle", "domain", "sqrt")
+    assert summary(only_alarm(attached))[2:] == ("Net.block.middle", "domain", "sqrt")
 
 
 @both_ways

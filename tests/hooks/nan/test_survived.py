@@ -186,7 +186,8 @@ def test_a_healthy_float16_run_is_soon_untraced_and_hears_nothing():
             scaler.scale(loss).backward()
             scaler.step(optimizer)
             scaler.update()
-    assert scaler.get_scale() < 2**20 and origins(attached) == [] and not any(modes[250:])
+    assert scaler.get_scale() < 2**20 and origins(attached) == []
+    assert sum(modes[250:]) == 1  # a spot audit
 
 
 SMALL = {"vocab_size": 40, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
