@@ -30,12 +30,25 @@ class InPieces(TorchFunctionMode):
         return _cross_entropy(**_SIGNATURE.bind(*args, **kwargs or {}).arguments)
 
 
+class _Losses(torch.autograd.Function):
+    """Nothing of a piece outlives it. Even a node would keep the allocator from reusing its memory."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, target: Tensor, options: dict[str, Any]) -> Tensor:
+        def losses_of(rows: slice) -> Tensor:
+            return F.cross_entropy(logits[rows], target[rows], reduction="none", **options)
+
+        first, count = losses_of(slice(1)), max(1, _ELEMENTS // logits[0].numel())
+        losses = first.new_empty((len(logits), *first.shape[1:]))
+        for start in range(0, len(logits), count):
+            losses[start : start + count] = losses_of(slice(start, start + count))
+        return losses
+
+
 def _cross_entropy(input: Tensor, target: Tensor, reduction: str = "mean", **options: Any) -> Tensor:
     if options.get("size_average") is not None or options.get("reduce") is not None:
         raise ValueError("its reduction is given in the old way")
-    rows = max(1, _ELEMENTS // input[0].numel())
-    pieces = zip(input.split(rows), target.split(rows), strict=True)
-    losses = torch.cat([F.cross_entropy(*piece, reduction="none", **options) for piece in pieces])
+    losses = _Losses.apply(input, target, options)
     if reduction == "none":
         return losses
     if reduction == "sum":
