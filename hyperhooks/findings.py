@@ -62,7 +62,7 @@ class Finding:
     owner_fqn: str | None = None
     """The module, parameter or field at fault, by its name in the user's own model or file.
 
-    In a run with several models, it starts with the model's name, which `facts["root"]` has too.
+    Where models run side by side, it starts with the model's name, which `facts["root"]` has too.
     """
     facts: dict[str, Any] = field(default_factory=dict)
     why_unsafe: str = ""

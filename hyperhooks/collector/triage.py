@@ -33,11 +33,11 @@ def _explains(cause: Finding, symptom: Finding) -> bool:
 
 
 def with_model_name(finding: Finding, roots: Sequence[Root]) -> Finding:
-    """Where several models train, an owner such as `linear.weight` does not say whose it is."""
-    owner, named = finding.owner_fqn, [root for root in roots if root.has_name]
-    if not owner or len(named) < 2:
-        return finding
-    holders = [root.name for root in named if _holds(root, owner)]
+    """Where models run side by side, an owner such as `linear.weight` does not say whose it is."""
+    owner = finding.owner_fqn or ""
+    holders = [
+        root.name for root in roots if owner and root.has_company and root.has_name and _holds(root, owner)
+    ]
     name = finding.facts.get("root") or (holders[0] if len(holders) == 1 else None)
     if name not in holders:
         return finding

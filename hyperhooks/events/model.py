@@ -131,6 +131,8 @@ class Root:
         """The classes of the wrappers that it was called through."""
         self.trained = False
         """Whether a gradient has reached it."""
+        self.was_called = self.has_company = False
+        """The second says that it has shared a step with another model, or taken turns with one."""
         self.hidden_gradients: str | None = None
         """Why its gradients cannot be read, if they cannot."""
         self.parameters: list[Param] = []

@@ -56,6 +56,7 @@ class Calls:
         self.in_backward = False
         self.lenses: list[Lens] = []
         self.gradients = OutputGradients(runtime, steps, lambda: self.in_backward)
+        self._latest: tuple[Root | None, int] = (None, 0)
         self._detail = Detail.NONE
         self._detailed = self._wants_gradients = False
         self.training_detail = Detail.NONE
@@ -131,6 +132,7 @@ class Calls:
             if root.trained and not training:
                 steps.note_evaluation()
         visit.micro = runtime.run.micro
+        self._note_company(root)
         self._set_detail(self._granted(root, visit.mode))
         count = steps.call_counts[root, visit.name]
         call = Call(
@@ -148,6 +150,12 @@ class Calls:
         runtime.emit(
             RootCall(*steps.stamp(visit.mode), call, visit.module, args, kwargs, functools.cache(read_fields))
         )
+
+    def _note_company(self, root: Root) -> None:
+        (other, step), self._latest = self._latest, (root, self._runtime.run.step)
+        if other is not None and other is not root and (root.was_called or step == self._latest[1]):
+            root.has_company = other.has_company = True
+        root.was_called = True
 
     def _granted(self, root: Root, mode: Mode) -> Detail:
         detail = self._runtime.dispatcher.ask(self._runtime.run.step, mode)
