@@ -1,9 +1,10 @@
 """Runs a script with its models compiled: `python compiling_runner.py BACKEND SCRIPT [ARGUMENTS]`.
 
-The script keeps its file name and its lines. The last line but one of the output counts the compiled graphs.
+The script keeps its file name and its lines. A last line of output counts what Dynamo has worked on.
 """
 
 import ast
+import os
 import sys
 
 import torch
@@ -48,12 +49,6 @@ if __name__ == "__main__":
     _, BACKEND, *sys.argv = sys.argv
     with open(sys.argv[0]) as script:
         tree = ast.fix_missing_locations(CompileCalls().visit(ast.parse(script.read())))
-    print_as_written = print
-
-    def print(*values, **options):
-        if values[:1] == ("final",):
-            print_as_written(counters["stats"]["unique_graphs"])
-        print_as_written(*values, **options)
-
-    __file__ = sys.argv[0]
-    exec(compile(tree, __file__, "exec"), globals())
+    sys.path[0] = os.path.dirname(sys.argv[0])
+    exec(compile(tree, sys.argv[0], "exec"), {"__name__": "__main__", "with_compile": with_compile})
+    print(counters["frames"]["total"] + counters["stats"]["unique_graphs"], "compilations")

@@ -13,6 +13,7 @@ from hyperhooks._torch.modules import non_persistent_buffers, own_tensors
 from hyperhooks._torch.tensors import version_of
 from hyperhooks.collector.context import Context
 from hyperhooks.events import Detail, Event, FunctionCall, Hook, Mode, ModuleCall, Root, RootCall
+from hyperhooks.events.compiled import CompiledCall
 from hyperhooks.events.state import DataWatch, TensorsAllocated, TensorsCopied
 from hyperhooks.findings import Code, Finding, Severity
 from hyperhooks.hooks.state.slots import Slot, at, common_owner, listed, root_fact
@@ -125,7 +126,7 @@ class UninitializedHook(Hook):
             empty.calls < _WATCHED_CALLS and not empty.read and _stamp(slot.tensor) == empty.stamp
             for slot, empty in self._empty.items()
         )
-        return Detail.FUNCTIONS | Detail.MODULES if due else Detail.NONE
+        return Detail.FUNCTIONS | Detail.MODULES | Detail.COMPILED if due else Detail.NONE
 
     def on_root_call(self, event: RootCall, context: Context) -> None:
         if not self._empty:
@@ -137,8 +138,12 @@ class UninitializedHook(Hook):
         for slot in filter(self._empty.__contains__, slots):
             empty = self._empty[slot]
             empty.calls += 1
-            empty.read |= bool(call.root.compiled)  # inside compiled code, no read can be seen
+            empty.read |= bool(call.root.compiled) and not self._sees_functions
             self._watched[id(slot.tensor)] = slot
+
+    def on_compiled_call(self, event: CompiledCall, context: Context) -> None:
+        for slot in filter(self._empty.__contains__, self._watched.values()) if event.hidden else ():
+            self._empty[slot].read = True  # no read can be seen there
 
     def on_module_call(self, event: ModuleCall, context: Context) -> None:
         # A sharded weight is read through a copy, and so is in no function's arguments.
