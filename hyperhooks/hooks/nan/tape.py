@@ -147,7 +147,7 @@ class Tape:
         self._function_entry = None
         if root is None:
             return None
-        if len(self.current.graphs) >= _MOST_GRAPH_CALLS:
+        if len(self.current.graphs) >= _MOST_GRAPH_CALLS or (graph.fields and _is_too_large(self.current)):
             self.current = Segment(self.current.number + 1)  # as in a validation with grad on
         self.current.graphs.append(graph)
         return Site(root, LOSS_CODE if graph.module is None else graph.module, "", calling_lines())
@@ -161,14 +161,15 @@ class Tape:
         segment.buffers += [(args[index], _version(args[index])) for index in only_read]
         given = {i: item for i, item in enumerate(args) if type(item) is Tensor and i not in only_read}
         fresh = {index: item for index, item in given.items() if self._find_unchanged(item) is None}
-        if graph.module is not None and fresh:
-            # What eager code has made between two graphs. Backward would let go of it much sooner.
-            size = segment.inner_size + sum(map(size_in_bytes, fresh.values()))
+        # What eager code has made between two graphs. Backward would let go of it much sooner.
+        inner = {i for i, item in fresh.items() if graph.module is not None or item.grad_fn is not None}
+        if inner:
+            size = segment.inner_size + sum(size_in_bytes(fresh[index]) for index in inner)
             if size > _COPIED_BYTES and size > self._spare_bytes(graph, size):
                 return self._leave_out(event, "the inputs of compiled code were too large to keep")
         for index, tensor in given.items():
             self._model, path = graph.fields.get(index, (None, ""))
-            self._inside = graph.module is not None or index in graph.buffers
+            self._inside = index in inner or index in graph.buffers
             if index in fresh and segment.find(tensor) is None:
                 self._keep(tensor, path, may_copy=not self._inside or index in graph.written)
             args[index] = self._stand_in(tensor, path)

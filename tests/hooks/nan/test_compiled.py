@@ -437,6 +437,19 @@ def assert_blind(attached, reason):
     assert not UNCOMPILED_CALLS
 
 
+def test_a_validation_with_grad_on_does_not_pile_up_its_batches(tmp_path, monkeypatch):
+    monkeypatch.setattr("hyperhooks.hooks.nan.tape._COPIED_BYTES", 0)
+    monkeypatch.setattr("hyperhooks.hooks.nan.tape._MOST_BYTES", 200)
+    model, batches = Net(domain).eval(), []
+    with hyperhooks.attach(model, dir=tmp_path):
+        predict = torch.compile(lambda x: model(x).sum(), backend="aot_eager")
+        for _ in range(20):
+            batch = torch.randn(6, 4)
+            predict(batch)
+            batches.append(weakref.ref(batch.untyped_storage()))
+        assert 1 < sum(storage() is not None for storage in batches) <= 5
+
+
 def test_inputs_that_would_raise_the_peak_memory_are_not_kept(run, monkeypatch):
     monkeypatch.setattr("hyperhooks.hooks.nan.tape._COPIED_BYTES", 0)
     monkeypatch.setattr("hyperhooks.runtime.compiled.memory.spare_bytes", lambda device: 200)
