@@ -70,7 +70,7 @@ class Interpreter:
                 self.state.real.add(id(tensor))
             self._allowance = memory.allowance(program, inputs, before_real_call)
             written = (value for value in program.inputs if value.is_written)
-            size = program.steps[0].peak_bytes if program.steps else 0
+            size = program.steps[0].peak_bytes
             with self.sandbox.on():
                 self._run(
                     [Step(Kind.CALL, torch.clone, (item,), {}, item, peak_bytes=size) for item in written]

@@ -48,6 +48,8 @@ class Recomputer(Interpreter):
 
     def run(self, inputs: Sequence[Any]) -> None:
         calls = self._runtime.calls
+        if not self.program.steps:  # it could not be read, or starts with what must not run again
+            return
         with calls.recomputing(self.state), isolated():
             try:
                 self._keep(self.outputs(inputs, before_real_call=True))
