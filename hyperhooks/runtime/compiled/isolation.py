@@ -26,6 +26,18 @@ class EarlySandbox(Sandbox):
         super().__init__()
         self._recomputation, self._generators = recomputation, recomputation.generators
 
+    @contextlib.contextmanager
+    def on(self) -> Iterator[None]:
+        with super().on():
+            self.share(probe := torch.zeros(1, device="cpu"))
+            try:
+                probe.zero_()
+            except CannotRecompute:
+                pass
+            else:  # a guard has turned dispatch modes off, and the run's generator would be drawn from
+                raise CannotRecompute("compiled code cannot be recomputed where dispatch modes are off")
+            yield
+
     def generator(self, device: torch.device) -> torch.Generator:
         """It starts as a copy of the global one, and so mostly draws what eager code would."""
         if device not in self._generators:
