@@ -22,7 +22,7 @@ def runs(tmp_path_factory):
     """One that was closed, and a copy from just before: what a kill leaves."""
     folder = tmp_path_factory.mktemp("runs")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(journal._SEGMENT_BYTES, "stats", 16_000)
+        patch.setitem(journal._SEGMENT_BYTES, "stats", 18_000)
         writer = open_writer(folder, "closed")
         for step in range(STEPS):
             writer.add_rows([row([step, 1.5], name=name, step=step) for name in "ab"])
