@@ -14,7 +14,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test test-all test-torch test-install test-lowest test-mindspore lint benchmark
 
 PYTEST := pytest -q -n 2 --dist worksteal
-TORCH_FACING := $(addprefix tests/,torch_names harm runtime tensors hooks rules verdict wiring testing integrations/test_loops.py \
+TORCH_FACING := $(addprefix tests/,torch_names harm runtime tensors hooks rules compiled verdict wiring testing integrations/test_loops.py \
 	distributed test_shared_cases.py)
 USES_OTHER_PACKAGES := $(addprefix tests/,analysis bundle cli integrations plan report store verdict wiring \
 	test_files.py test_package.py test_typed.py)

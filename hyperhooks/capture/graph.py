@@ -22,7 +22,7 @@ from hyperhooks._torch.autograd import (
     node_number,
     nodes_behind,
 )
-from hyperhooks._torch.modules import child_table, parameter_table, parameters_in
+from hyperhooks._torch.modules import buffer_table, child_table, parameter_table, parameters_in
 from hyperhooks._torch.tensors import base_of
 from hyperhooks.capture.attention import ATTENTION_READERS
 from hyperhooks.capture.facts import READERS
@@ -37,9 +37,10 @@ from hyperhooks.events.operators import calling_lines
 from hyperhooks.tensors.nested import flatten
 from hyperhooks.tensors.origins import ByTensor
 from hyperhooks.trace import Field, Op, Site, Trace
-from hyperhooks.trace.ops import OPAQUE
+from hyperhooks.trace.ops import OPAQUE, RESHAPES
 
 COMPILED = "compiled code was not recomputed in this pass"
+_BETWEEN_GRAPHS = "Dynamo runs some code eagerly between its graphs, where it cannot be traced"
 _MOST_OPS, _MOST_UNTRACED_NODES = 50_000, 150
 _MOST_ATTENTION_OPS, _ATTENTION_OPS_PER_LOOKUP = 24, 4
 _SETTINGS = frozenset({bool, int, float, str, type(None)})
@@ -154,7 +155,10 @@ class GraphBuilder:
                 )
                 self.trace.ops.append(op)
                 self.loss_weights.follow(op, node)
-                self.trace.hidden = self.trace.hidden or (COMPILED if op.name == OPAQUE else None)
+                if op.name == OPAQUE:
+                    self.trace.hidden = self.trace.hidden or COMPILED
+                elif self.trace.recomputed and op.name not in (*RESHAPES, "function"):
+                    self.trace.hidden = self.trace.hidden or _BETWEEN_GRAPHS
             made[node] = op
         op = made[tensor.grad_fn]
         if op.name in ("function", OPAQUE):  # it may have several results
@@ -310,9 +314,20 @@ class GraphBuilder:
         for node, ops in made.items():
             self.trace.ops.append(alias := Op("alias", ops, ops[0].shape, traced=False))
             self._node_ops[node_number(node)] = alias
-        if self.trace.recomputed and any(type(x) is Tensor and self._ops.get(x) is None for x in call.inputs):
-            self._use(list(self._unused_fields))  # the eager code between two graphs is not traced
+        if self.trace.recomputed:
+            self._note_gaps(call)
         self.trace.hidden, self.trace.recomputed = self.trace.hidden or call.hidden, True
+
+    def _note_gaps(self, call: CompiledCall) -> None:
+        """An input from nowhere was made by code that Dynamo ran eagerly since the last graph."""
+        unknown = [item for item in call.inputs if type(item) is Tensor and self._ops.get(item) is None]
+        if unknown:
+            self._use(list(self._unused_fields))
+        features = {id(item) for item in unknown if item.is_floating_point() and item.dim() > 1}
+        for _, module in call.root.named_modules() if features and call.root else ():
+            features -= {id(item) for item in (*buffer_table(module).values(), *vars(module).values())}
+        if features and call.root:
+            self.trace.hidden = self.trace.hidden or _BETWEEN_GRAPHS
 
     def end_forward(self, losses: list[Tensor]) -> None:
         self.trace.losses = [self.op_of(tensor) for tensor in losses]

@@ -67,4 +67,4 @@ def _likely_cause(trace: Trace, suspects: list[Parameter]) -> Op | None:
     on_the_way = [op for op in reached_from(trace, suspects) if op in feeding_loss(trace)]
     flat = [op for op in on_the_way if op.name in FLAT]
     factors = [op for op in on_the_way if any(x.parameter and x.parameter.all_zero for x in op.inputs)]
-    return (flat or factors or [None])[-1]
+    return next(reversed(flat or factors), None)

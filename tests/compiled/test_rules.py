@@ -1,0 +1,107 @@
+"""A fault has the same finding and line, however the run is compiled."""
+
+import pytest
+import torch
+from data_runs import expect, status_of, watch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+
+class Block(nn.Linear):
+    def __init__(self, after):
+        super().__init__(6, 6)
+        self.after = after
+
+    def forward(self, x):
+        return self.after(super().forward(x))
+
+
+class Net(nn.Module):
+    def __init__(self, fault, form):
+        super().__init__()
+        self.form = form
+        self.first = Block((lambda x: x.detach()) if fault == "no-gradient" else torch.tanh)
+        self.second = Block(torch.tanh)
+        self.last = Block(
+            (lambda x: x.softmax(1)) if fault == "softmax-before-cross-entropy" else torch.clone
+        )
+
+    def forward(self, x):
+        x = self.first(x)
+        if self.form == "graph break":
+            torch._dynamo.graph_break()
+        x = checkpoint(self.second, x, use_reentrant=False) if self.form == "checkpoint" else self.second(x)
+        return self.last(x)
+
+
+def criterion(scores, labels):
+    return F.cross_entropy(scores, labels)
+
+
+def train(fault, form, backend="aot_eager"):
+    torch.manual_seed(0)
+    model = Net(fault, form)
+    optimizer, call, loss = torch.optim.SGD(model.parameters(), 0.1), model, criterion
+
+    def step(x, labels):
+        loss(call(x), labels).backward()
+
+    if form == "blocks":
+        for block in model.children():
+            block.compile(backend=backend)
+    elif form == "loss":
+        loss = torch.compile(criterion, backend=backend)
+    elif form == "step":
+        step = torch.compile(step, backend=backend)
+    elif form != "eager":
+        call = torch.compile(model, backend=backend, dynamic=form == "dynamic")
+    for index in range(10):
+        rows = 8 + index * (form == "dynamic")
+        optimizer.zero_grad()
+        step(torch.randn(rows, 6), torch.arange(rows) % 6)
+        optimizer.step()
+
+
+def places(run):
+    return [(item.code, item.owner_fqn, item.facts["source"]) for item in run.findings if item.is_alarm]
+
+
+FORMS = [(form, "aot_eager") for form in ("blocks", "loss", "step", "graph break", "dynamic", "checkpoint")]
+
+
+@pytest.mark.parametrize("fault", ["no-gradient", "softmax-before-cross-entropy", None])
+@pytest.mark.parametrize(
+    ("form", "backend"), [*FORMS, pytest.param("model", "inductor", marks=pytest.mark.slow)]
+)
+def test_the_finding_is_that_of_eager_code(fault, form, backend):
+    run = watch(lambda: train(fault, form, backend))
+    expect(run, fault)
+    assert places(run) == places(watch(lambda: train(fault, "eager")))
+    assert not [check for check in run.checks if check.blind]
+
+
+class Looping(nn.Module):
+    def __init__(self, between):
+        super().__init__()
+        self.between, self.blocks = between, nn.ModuleList(Block(torch.tanh) for _ in range(2))
+
+    def forward(self, x):
+        for index, block in enumerate(self.blocks):
+            torch._dynamo.graph_break()
+            x = block(getattr(x, self.between)() if index else x)
+        return x
+
+
+@pytest.mark.parametrize(("between", "check"), [("sin", "samples-apart"), ("detach", "no-gradient")])
+def test_code_that_runs_eagerly_between_graphs_makes_a_check_blind(between, check):
+    def run():
+        model = torch.compile(Looping(between), backend="aot_eager")
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(10):
+            optimizer.zero_grad()
+            criterion(model(torch.randn(6, 6)), torch.arange(6)).backward()
+            optimizer.step()
+
+    found = status_of(watch(run), check)
+    assert found.blind and "between its graphs" in found.reason
