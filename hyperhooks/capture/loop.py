@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Sequence
 
@@ -36,6 +37,7 @@ from hyperhooks.events import (
     UpdateSkipped,
     Wake,
 )
+from hyperhooks.events.compilations import Compilation
 from hyperhooks.events.ending import ending_error, is_failure
 from hyperhooks.events.optimizers import gradient_of, held_by, rate_of
 from hyperhooks.events.source import frames, source_line
@@ -44,9 +46,11 @@ from hyperhooks.tensors.samples import sample
 from hyperhooks.trace import Backward, Clipping, Optimizer, Update
 from hyperhooks.trace.loop import Forward, Mark, Norms
 
+_COMPILED_STEP = "the optimizer's step is compiled; run the first steps with it uncompiled to check this"
+
 
 class LoopRecorder(Hook):
-    optional = ("on_unscale", "on_state_saved", "on_weights_loaded")
+    optional = ("on_unscale", "on_state_saved", "on_weights_loaded", "on_compilation")
 
     def __init__(self, runner: Runner, models: ModelRecords) -> None:
         self.checks = runner.checks_of("update", "model", "log")
@@ -202,6 +206,15 @@ class LoopRecorder(Hook):
             else:
                 row.total_norm = context.measure(event.total_norm).max or 0.0
             self._log.rows.append(row)
+
+    def on_compilation(self, event: Compilation, context: Context) -> None:
+        """Dynamo traces an optimizer's hooks along with its step, so they are never really called."""
+        if event.code.co_filename == inspect.getfile(torch.optim.Optimizer):
+            self._log.hidden_updates = _COMPILED_STEP
+            for rule in [
+                rule for rule in self._runner.rules if rule.phase == "update" or rule.needs == "norms"
+            ]:
+                context.blind(_COMPILED_STEP, rule.check)
 
     def _mark(self, kind: str, event: Event) -> None:
         self._log.rows.append(Mark(kind, event.step, source_line(own_code=True)))

@@ -198,6 +198,8 @@ class LoopLog:
     has_evaluated: bool = False
     hidden_gradients: str | None = None
     """Why `.grad` says nothing true about this run, if it does not."""
+    hidden_updates: str | None = None
+    """Why an optimizer may step and leave no row, if it may."""
     flat_shards: bool = False
     """FSDP's first version holds a model, and takes `.grad` away for the length of every forward."""
     ended: bool = False

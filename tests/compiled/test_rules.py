@@ -105,3 +105,21 @@ def test_code_that_runs_eagerly_between_graphs_makes_a_check_blind(between, chec
 
     found = status_of(watch(run), check)
     assert found.blind and "between its graphs" in found.reason
+
+
+@pytest.mark.parametrize(("rate", "code"), [(0.1, None), (0.0, "missing-optimizer-step")])
+def test_a_compiled_optimizer_makes_its_checks_blind(rate, code):
+    def run():
+        model = Net(None, "eager")
+        optimizer = torch.optim.Adam(model.parameters(), rate)
+        update = torch.compile(lambda: optimizer.step(), backend="aot_eager")
+        for _ in range(12):
+            optimizer.zero_grad()
+            criterion(model(torch.randn(6, 6)), torch.arange(6)).backward()
+            update()
+
+    attached = watch(run)
+    expect(attached, code, *(["steps in compiled code"] if code else []))
+    for name in ("missing-zero-grad", "clip-misplaced", "lr-stuck-at-zero", "zero-gradient"):
+        check = status_of(attached, name)
+        assert check.blind and "step is compiled" in check.reason, check

@@ -1,4 +1,4 @@
-from hyperhooks.rules import Skip, Verdict, Wait, found, rule
+from hyperhooks.rules import Blind, Skip, Verdict, Wait, found, rule
 from hyperhooks.trace import LoopLog, Op, Parameter, Trace
 from hyperhooks.trace.flow import feeding_loss, reached_from
 from hyperhooks.trace.ops import FLAT, MATRIX_LAYERS, PRODUCTS, SATURATING
@@ -32,6 +32,8 @@ def gradient_is_always_zero(log: LoopLog, traces: list[Trace], final: bool) -> V
         features = model.encoder(x)
         loss = F.cross_entropy(model.head(features + (features.round() - features).detach()), y)
     """
+    if log.hidden_updates and not any(parameter.has_signal for parameter in log.fed):
+        return Blind(log.hidden_updates)
     if not log.steps:
         return Skip("no weights were updated")
     zero, alive = ([p for p in log.fed if p.has_signal == signal] for signal in (False, True))

@@ -4,6 +4,7 @@ from hyperhooks.trace import LoopLog
 from hyperhooks.trace.parts import describe
 
 _TOO_FEW = "no optimizer had enough backward passes for a step to be due"
+_COMPILED = "look for a rate of zero or a zero_grad() before step(). An uncompiled step shows which it is."
 _CLEARED_PASSES_ALONE = 32
 _MOST_PASSES = 1024
 """Beyond any usual accumulation, or wait for a critic's turn."""
@@ -15,7 +16,8 @@ def optimizer_never_steps(log: LoopLog) -> Verdicts:
     nothing steps: after 32 passes whose gradients were cleared unread, or when the run ends. It is a warning
     if other optimizers step, and this one has not after 1,024 backward passes or by the end of the run. At
     the end it takes eight passes, or four that were cleared. A run that an exception ends is not judged, and
-    an optimizer that has stepped once is not watched any further.
+    an optimizer that has stepped once is not watched any further. Where the step is compiled, weights that
+    never change give a warning.
 
     Why it matters: these weights stay as they are, however long the run lasts.
 
@@ -48,13 +50,19 @@ def optimizer_never_steps(log: LoopLog) -> Verdicts:
         is_due |= passes >= _MOST_PASSES and not (is_accumulating or is_used)
         is_due |= log.ended and (passes >= 8 or cleared >= 4) and not log.crashed
         if is_due and any(parameter.readings > 1 for parameter in fed):
-            message = f"{optimizer} never stepped, and {describe(fed)} never changed, "
-            message += f"in {passes:,} backward passes."
-            severity = (
-                "error" if is_alone and not is_accumulating and (log.ended or cleared > 1) else "warning"
+            is_sure = is_alone and not is_accumulating and (log.ended or cleared > 1)
+            what, fix = (
+                ("steps in compiled code, but", _COMPILED)
+                if log.hidden_updates
+                else ("never stepped, and", "")
             )
             yield found(
-                message, about=fed, severity=severity, step=fed[0].first_gradient, source=optimizer.source
+                f"{optimizer} {what} {describe(fed)} never changed, in {passes:,} backward passes.",
+                fix,
+                about=fed,
+                severity="error" if is_sure and not log.hidden_updates else "warning",
+                step=fed[0].first_gradient,
+                source=optimizer.source,
             )
         elif not log.ended and 1 < passes <= _CLEARED_PASSES_ALONE:
             yield Wait(_TOO_FEW, weights=spread(fed, 6), gradient_uses=is_alone and 1 < cleared <= 8)
