@@ -44,5 +44,24 @@ def is_last_step_hook(hook: Any, optimizer: Any) -> bool:
         return False
 
 
+def _breaks_graph(step: Any) -> bool:
+    names = getattr(getattr(step, "__code__", None), "co_names", ())
+    return "graph_break" in names or (step is not None and _breaks_graph(getattr(step, "__wrapped__", None)))
+
+
+_BREAK_AT_STEP = tuple(
+    kind for kind in vars(torch.optim).values() if _breaks_graph(getattr(kind, "step", None))
+)
+
+
+def leave_graph_before_step(optimizer: Any) -> None:
+    """Dynamo traces step hooks, and never calls them. A break in one makes it run them all for real.
+
+    That changes no graph if the step itself begins with a break, as that of most of torch's optimizers does.
+    """
+    if type(optimizer) in _BREAK_AT_STEP:
+        torch._dynamo.graph_break()
+
+
 def is_profiling() -> bool:
     return bool(_IS_PROFILING.get() or _PROFILER_ENABLED.get()())

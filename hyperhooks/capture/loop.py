@@ -208,13 +208,9 @@ class LoopRecorder(Hook):
             self._log.rows.append(row)
 
     def on_compilation(self, event: Compilation, context: Context) -> None:
-        """Dynamo traces an optimizer's hooks along with its step, so they are never really called."""
+        """Dynamo may trace an optimizer's hooks along with its step, so that they are never called."""
         if event.code.co_filename == inspect.getfile(torch.optim.Optimizer):
             self._log.hidden_updates = _COMPILED_STEP
-            for rule in [
-                rule for rule in self._runner.rules if rule.phase == "update" or rule.needs == "norms"
-            ]:
-                context.blind(_COMPILED_STEP, rule.check)
 
     def _mark(self, kind: str, event: Event) -> None:
         self._log.rows.append(Mark(kind, event.step, source_line(own_code=True)))
@@ -259,6 +255,7 @@ class LoopRecorder(Hook):
             row = Update(self._by_hand, event.step)
             self._by_hand.groups = [list(filter(None, map(self._models.parameters.get, event.parameters)))]
         else:
+            self._log.hidden_updates = None
             if 0 in row.rates:  # an optimizer may set its own rate inside `step`
                 row.rates = tuple(old or new for old, new in zip(row.rates, _rates(optimizer), strict=False))
             row.after = None if row.before is None else gradient_norms(held_by(optimizer))
@@ -305,6 +302,9 @@ class LoopRecorder(Hook):
         # In a notebook too, an error may have come between backward and the step.
         log.ended, log.crashed = True, is_failure(ending_error() or getattr(sys, "last_value", None))
         log.steps = context.run.steps
+        for rule in self._runner.rules if log.hidden_updates else ():
+            if rule.phase == "update" or rule.needs == "norms":
+                context.blind(_COMPILED_STEP, rule.check)
         if log.rows:
             self._weights.read(self._runner.schedule.plan.weights)
             for record in [record for record in log.optimizers if record.updates]:

@@ -108,10 +108,10 @@ def test_code_that_runs_eagerly_between_graphs_makes_a_check_blind(between, chec
 
 
 @pytest.mark.parametrize(("rate", "code"), [(0.1, None), (0.0, "missing-optimizer-step")])
-def test_a_compiled_optimizer_makes_its_checks_blind(rate, code):
+def test_a_compiled_optimizer_of_ones_own_makes_its_checks_blind(rate, code):
     def run():
         model = Net(None, "eager")
-        optimizer = torch.optim.Adam(model.parameters(), rate)
+        optimizer = type("OwnAdam", (torch.optim.Adam,), {})(model.parameters(), rate)
         update = torch.compile(lambda: optimizer.step(), backend="aot_eager")
         for _ in range(12):
             optimizer.zero_grad()
@@ -123,3 +123,49 @@ def test_a_compiled_optimizer_makes_its_checks_blind(rate, code):
     for name in ("missing-zero-grad", "clip-misplaced", "lr-stuck-at-zero", "zero-gradient"):
         check = status_of(attached, name)
         assert check.blind and "step is compiled" in check.reason, check
+
+
+def train_in_one_function(code, backend):
+    """Returns the weights, and the graphs that the backend was given."""
+    graphs = []
+
+    def noting(graph, inputs):
+        graphs.append([str(node.target) for node in graph.graph.nodes])
+        return torch._dynamo.lookup_backend(backend)(graph, inputs)
+
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    model = Net(None, "eager")
+    optimizer = torch.optim.AdamW(
+        model.parameters(), torch.tensor(0.0 if code == "lr-stuck-at-zero" else 0.01)
+    )
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+
+    @torch.compile(backend=noting)
+    def step(x):
+        criterion(model(x), torch.arange(6)).backward()
+        if code == "gradients-wiped":
+            optimizer.zero_grad()
+        optimizer.step()
+        if code != "missing-zero-grad":
+            optimizer.zero_grad()
+
+    for _ in range(12):
+        step(torch.randn(6, 6))
+        schedule.step()
+    return [weight.tolist() for weight in model.parameters()], graphs
+
+
+@pytest.mark.parametrize(
+    ("code", "backend"),
+    [
+        *((code, "aot_eager") for code in (None, "missing-zero-grad", "gradients-wiped", "lr-stuck-at-zero")),
+        pytest.param(None, "inductor", marks=pytest.mark.slow),
+    ],
+)
+def test_an_optimizer_inside_a_compiled_step_is_checked_and_no_graph_changes(code, backend):
+    results = [train_in_one_function(code, backend)]
+    run = watch(lambda: results.append(train_in_one_function(code, backend)))
+    expect(run, code)
+    assert results[0] == results[1]
+    assert code or (status_of(run, "missing-zero-grad").status, run.findings) == ("passed", [])

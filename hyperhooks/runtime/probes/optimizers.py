@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 from torch.optim import Optimizer, Rprop
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from hyperhooks._torch.tracing import is_being_traced, is_compiling, transparent
-from hyperhooks._torch.training import is_last_step_hook
+from hyperhooks._torch.tracing import frame_callback, is_being_traced, is_compiling, transparent
+from hyperhooks._torch.training import is_last_step_hook, leave_graph_before_step
 from hyperhooks.events.source import source_line
 from hyperhooks.runtime.patching import observe
 
@@ -35,6 +35,11 @@ def _has_torchs_step(optimizer: Optimizer) -> bool:
     """Another step may skip or clean bad gradients. So does Rprop, which takes only their sign."""
     home = str(getattr(type(optimizer).step, "__module__", ""))
     return home.startswith("torch.optim.") and not isinstance(optimizer, Rprop)
+
+
+@transparent
+def _has_closure(args: Any, kwargs: Any) -> bool:
+    return kwargs.get("closure") is not None or (len(args) > 1 and args[1] is not None)
 
 
 class _Probe:
@@ -112,7 +117,13 @@ def install(runtime: Runtime) -> None:
 
     @transparent
     def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Arguments | None:
-        if is_compiling() or runtime.replaying or not runtime.listens():
+        if is_compiling():
+            if not _has_closure(args, kwargs):
+                leave_graph_before_step(optimizer)
+            return None
+        if frame_callback() is not None and _has_closure(args, kwargs):
+            return None  # Dynamo would trace our wrapper of it
+        if runtime.replaying or not runtime.listens():
             return None
         return runtime.shield(probe.before, optimizer, args, kwargs, sys._getframe(1))
 
