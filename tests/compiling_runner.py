@@ -6,6 +6,7 @@ The script keeps its file name and its lines. A last line of output counts what 
 import ast
 import os
 import sys
+import types
 
 import torch
 from torch._dynamo.utils import counters
@@ -50,5 +51,8 @@ if __name__ == "__main__":
     with open(sys.argv[0]) as script:
         tree = ast.fix_missing_locations(CompileCalls().visit(ast.parse(script.read())))
     sys.path[0] = os.path.dirname(sys.argv[0])
-    exec(compile(tree, sys.argv[0], "exec"), {"__name__": "__main__", "with_compile": with_compile})
+    # Dynamo reads a script's globals through `sys.modules`.
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    main.with_compile = with_compile
+    exec(compile(tree, sys.argv[0], "exec"), vars(main))
     print(counters["frames"]["total"] + counters["stats"]["unique_graphs"], "compilations")
