@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import gc
 import importlib.util
 import json
 import multiprocessing
@@ -142,6 +143,7 @@ def cpu_time() -> float:
 
 def take_turns(step: Callable[[], None], pipe: Connection, own: list[float]) -> None:
     """Run as many steps as the pipe asks for, and answer with their cost."""
+    gc.collect()  # the imports have made a full collection due, which would fall on any step by chance
     pipe.send(None)
     last, own[0] = cpu_time(), 0.0
     elsewhere = last - time.thread_time()

@@ -19,7 +19,8 @@ SCRIPT = """
     torch.manual_seed(0)
     model = called = nn.Sequential(nn.Embedding(9, 8), nn.Flatten(), nn.Linear(24, 9))
     if case == "compiled":
-        called = torch.compile(model, backend="aot_eager")
+        # With random numbers in it, a graph cannot be held against its recomputation.
+        called = torch.compile(model.insert(1, nn.Dropout(0.1)), backend="aot_eager")
     if rank:
         torch.distributed.init_process_group("gloo")
         called = nn.parallel.DistributedDataParallel(model)

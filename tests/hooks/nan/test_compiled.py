@@ -658,6 +658,10 @@ runpy.run_path(sys.argv[1])
 def test_the_shared_cases(tmp_path, name, backend):
     case = SHARED / "faults" / "cases" / f"{name}.py"
     compiled = run_script(write_script(tmp_path, COMPILING), case, backend, folder=tmp_path)
+    if (name, backend) == ("scaler_skips_all_steps", "inductor"):
+        # The fused kernel computes in float32, where the epsilon does not underflow.
+        assert compiled.alarms == [] and not compiled.run.findings
+        return
     expected = run_script(case, folder=tmp_path)
     assert [finding.code for finding in compiled.alarms] == [finding.code for finding in expected.alarms]
     # Under a scaler, eager code needs a second bad step to be exact.
