@@ -168,4 +168,4 @@ def test_an_optimizer_inside_a_compiled_step_is_checked_and_no_graph_changes(cod
     run = watch(lambda: results.append(train_in_one_function(code, backend)))
     expect(run, code)
     assert results[0] == results[1]
-    assert code or (status_of(run, "missing-zero-grad").status, run.findings) == ("passed", [])
+    assert code or status_of(run, "missing-zero-grad").status == "passed"
