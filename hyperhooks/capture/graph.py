@@ -37,14 +37,13 @@ from hyperhooks.events.operators import calling_lines
 from hyperhooks.tensors.nested import flatten
 from hyperhooks.tensors.origins import ByTensor
 from hyperhooks.trace import Field, Op, Site, Trace
-from hyperhooks.trace.ops import OPAQUE, RESHAPES
+from hyperhooks.trace.ops import OPAQUE, READS_ONLY_FIRST, RESHAPES
 
 COMPILED = "compiled code was not recomputed in this pass"
 _BETWEEN_GRAPHS = "Dynamo runs some code eagerly between its graphs, where it cannot be traced"
 _MOST_OPS, _MOST_UNTRACED_NODES = 50_000, 150
 _MOST_ATTENTION_OPS, _ATTENTION_OPS_PER_LOOKUP = 24, 4
 _SETTINGS = frozenset({bool, int, float, str, type(None)})
-_READS_ONLY_FIRST = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as"})
 _LEAVES_TORCH = frozenset({"numpy", "tolist", "array"})
 _OPERATORS = {"truediv": "div", "divide": "div", "true_divide": "div", "multiply": "mul", "subtract": "sub"}
 _OPERATORS |= {"rdiv": "div", "rtruediv": "div", "rsub": "sub", "rpow": "pow", "ipow": "pow"}
@@ -214,8 +213,8 @@ class GraphBuilder:
                     op.settings[key] = tuple(item for item in value[:8] if type(item) is int)
                 inputs += [self.op_of(item) for item in value[:256] if issubclass(type(item), Tensor)]
         self._use(inputs)
-        if op.name in _READS_ONLY_FIRST or op.name.endswith("_like") or op.name.startswith("new_"):
-            del inputs[op.name in _READS_ONLY_FIRST :]
+        if op.name in READS_ONLY_FIRST or op.name.endswith("_like") or op.name.startswith("new_"):
+            del inputs[op.name in READS_ONLY_FIRST :]
 
     def _use(self, inputs: list[Op], traced: bool = True) -> None:
         for op in inputs:

@@ -242,7 +242,8 @@ class LoopRecorder(Hook):
         if self._takes_norms():
             row.before = gradient_norms(held_by(optimizer))
         if plan.samples and isinstance(event, BeforeUpdate):
-            self._weights.sample_before_update(set(plan.samples).intersection(record.parameters))
+            wanted = set(plan.samples)
+            self._weights.sample_before_update([p for p in record.parameters if p in wanted])
 
     def on_update_skipped(self, event: UpdateSkipped, context: Context) -> None:
         self.on_before_update(event, context)

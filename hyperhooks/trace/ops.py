@@ -20,6 +20,8 @@ MATRIX_LAYERS = frozenset(
     "linear addmm mm bmm matmul einsum embedding embedding_bag "  # noqa: SIM905
     "convolution conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d".split()
 )
+READS_ONLY_FIRST = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as"})
+"""These take only a dtype, a device or a shape from their other tensor."""
 OPAQUE = "opaque"
 """Stands for compiled code, whose operators cannot be seen."""
 

@@ -20,6 +20,7 @@ from hyperhooks.hooks.state.slots import Slot, at, common_owner, listed, root_fa
 from hyperhooks.tensors.fingerprints import Fingerprint, fingerprints_of
 from hyperhooks.tensors.measure import local
 from hyperhooks.tensors.nested import flatten
+from hyperhooks.trace.ops import READS_ONLY_FIRST
 
 CHECK = "uninitialized-tensor"
 UNINITIALIZED = Code(
@@ -39,7 +40,6 @@ _UPDATES_ITS_INPUT = re.compile(
 _READS_NO_VALUE = re.compile(
     r"new_\w+|\w+_like|__set\w*|element_size|data_ptr|untyped_storage|is_\w+|_\w+[^_]"
 )
-_TAKES_ONLY_TYPE = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as"})
 
 
 @dataclass
@@ -156,7 +156,7 @@ class UninitializedHook(Hook):
         name = getattr(event.function, "__name__", "")
         if _READS_NO_VALUE.fullmatch(name):
             return
-        arguments = event.args[:1] if name in _TAKES_ONLY_TYPE else (event.args, event.kwargs)
+        arguments = event.args[:1] if name in READS_ONLY_FIRST else (event.args, event.kwargs)
         for _, tensor in flatten(arguments):
             slot = self._watched.get(id(tensor))
             if slot is not None and slot in self._empty and slot.tensor is tensor:

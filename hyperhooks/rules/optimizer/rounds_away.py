@@ -64,7 +64,6 @@ def _choose(parameters: list[Parameter]) -> list[Parameter]:
 
 def _judge(optimizer: Optimizer) -> Verdict:
     first, updates = optimizer.samples[0], len(optimizer.samples)
-    first = {parameter: first[parameter] for parameter in optimizer.parameters if parameter in first}
     history = {p: [item[p] for item in optimizer.samples if p in item] for p in first}
     pushes = {p: np.abs([item.gradient for item in own]) for p, own in history.items()}
     fed = {p: (values > 0).sum(0) >= updates / 2 for p, values in pushes.items()}

@@ -76,7 +76,8 @@ class OtherRounding:
     def apply(self, result: Tensor) -> None:
         if result.grad_fn is None or base_of(result) is not None or not result.is_floating_point():
             return
-        generator = self._generators.setdefault(result.device, torch.Generator(result.device))
+        if (generator := self._generators.get(result.device)) is None:
+            generator = self._generators[result.device] = torch.Generator(result.device)
         with unobserved():
             noise = torch.empty_like(result).uniform_(-1, 1, generator=generator)
             result.data.addcmul_(result.data, noise, value=self._sign * _rounding(result.dtype))

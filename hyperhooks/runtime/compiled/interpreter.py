@@ -21,7 +21,7 @@ from hyperhooks.runtime.compiled.program import (
     Value,
     leaves,
     name_of,
-    substitute,
+    with_values,
 )
 from hyperhooks.tensors.unwrap import PLAIN_TYPES
 
@@ -84,7 +84,7 @@ class Interpreter:
         return step.peak_bytes > self._allowance
 
     def read(self, nested: Any) -> Any:
-        return substitute(nested, lambda leaf: self._values.get(leaf) if type(leaf) is Value else leaf)
+        return with_values(nested, self._values)
 
     def _run(self, steps: list[Step]) -> None:
         for step in steps:

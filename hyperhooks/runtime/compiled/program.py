@@ -7,7 +7,7 @@ import os
 import re
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import lru_cache
@@ -27,7 +27,7 @@ from hyperhooks.events.source import is_library, short_path
 from hyperhooks.runtime.compiled.module_calls import Note
 
 _FRAME = re.compile(r'^  File "(.+)", line (\d+)', re.MULTILINE)
-_PLUMBING = tuple(os.path.dirname(str(package.__file__)) + os.sep for package in (torch, hyperhooks))
+PLUMBING_FOLDERS = tuple(os.path.dirname(str(package.__file__)) + os.sep for package in (torch, hyperhooks))
 _PYTHON = ("_operator", "operator", "math", "builtins")
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
 
@@ -107,6 +107,10 @@ def substitute(nested: Any, replace: Callable[[Any], Any]) -> Any:
     if isinstance(nested, slice):
         return slice(*substitute((nested.start, nested.stop, nested.step), replace))
     return replace(nested)
+
+
+def with_values(nested: Any, values: Mapping[Value, Any]) -> Any:
+    return substitute(nested, lambda leaf: values.get(leaf) if type(leaf) is Value else leaf)
 
 
 def leaves(nested: Any, kind: type) -> list[Any]:
@@ -283,7 +287,7 @@ def _lines_in(stack_trace: str) -> Lines:
 
 
 def _lines(frames: Iterable[tuple[str, int]]) -> Lines:
-    frames = [frame for frame in frames if not frame[0].startswith(_PLUMBING)]
+    frames = [frame for frame in frames if not frame[0].startswith(PLUMBING_FOLDERS)]
     places = [(f"{short_path(filename)}:{line}", is_library(filename)) for filename, line in frames]
     own = next((place for place, in_library in places if not in_library), None)
     return Lines(places[0][0] if places else None, own)

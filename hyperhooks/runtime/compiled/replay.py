@@ -22,7 +22,7 @@ from hyperhooks.runtime.compiled.program import (
     in_order,
     leaves,
     name_of,
-    substitute,
+    with_values,
 )
 
 _LEAST_PIECE = 128
@@ -50,7 +50,7 @@ def play(
         values.update(run(read) if in_piece is None else in_piece(run, read))
         for value in (value for step in in_order(steps) for value in step.frees):
             values.pop(value, None)
-    outputs: Sequence[Any] = _read(program.outputs, values)
+    outputs: Sequence[Any] = with_values(program.outputs, values)
     return outputs
 
 
@@ -73,10 +73,6 @@ def _sites(program: Program, modules: Mapping[str, Node], call: Site) -> dict[Va
     return sites
 
 
-def _read(nested: Any, values: Values) -> Any:
-    return substitute(nested, lambda leaf: values.get(leaf) if type(leaf) is Value else leaf)
-
-
 def _run_on_own(steps: list[Step], sites: dict[Value, Site], given: Values) -> Values:
     values = dict(given)
     _run(steps, sites, values)
@@ -94,8 +90,8 @@ def _run(steps: list[Step], sites: dict[Value, Site], values: Values) -> None:
 
 def _compute(step: Step, sites: dict[Value, Site], values: Values) -> Any:
     if step.kind is Kind.AUTOGRAD_FUNCTION:
-        return AutogradFunction.apply(step, sites, values, *_read(step.args[0], values))
-    args, kwargs = _read((step.args, step.kwargs), values)
+        return AutogradFunction.apply(step, sites, values, *with_values(step.args[0], values))
+    args, kwargs = with_values((step.args, step.kwargs), values)
     if isinstance(step.target, str):
         return getattr(args[0], step.target)(*args[1:], **kwargs)
     result = step.target(*args, **kwargs)
@@ -110,7 +106,7 @@ class AutogradFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, step: Step, sites: dict[Value, Site], values: Values, *inputs: Any) -> Any:
         _run(step.target, sites, values)
-        result, saved = _read((step.args[1], step.kwargs["saved"]), values)
+        result, saved = with_values((step.args[1], step.kwargs["saved"]), values)
         results = result if isinstance(result, tuple) else (result,)
         ctx.mark_non_differentiable(*(results[i] for i in step.kwargs.get("non_differentiable_idx", ())))
         ctx.save_for_backward(*leaves(saved, torch.Tensor))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import re
 import time
 import traceback
@@ -14,19 +13,18 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-import hyperhooks
 from hyperhooks._torch import compilations as dynamo
 from hyperhooks._torch.compilations import Place
 from hyperhooks._torch.lookup import Name
 from hyperhooks.events.compilations import Compilation, FailedGuard, GraphBreak
 from hyperhooks.events.source import is_library, is_standard_library, short_path, source_line
+from hyperhooks.runtime.compiled.program import PLUMBING_FOLDERS
 from hyperhooks.runtime.late_patches import when_imported
 from hyperhooks.runtime.patching import replace
 
 if TYPE_CHECKING:
     from hyperhooks.runtime.core import Runtime
 
-_PLUMBING = tuple(os.path.join(package.__path__[0], "") for package in (torch, hyperhooks))
 _COMPARED_STRING = re.compile(r"== .*['\"].*")
 
 
@@ -57,7 +55,7 @@ def _identity(code: CodeType) -> tuple[str, int, str]:
 
 def _line(places: list[Place]) -> str | None:
     """The innermost line of the user's own, or else of a package such as transformers."""
-    outside_torch = [place for place in places if not place[0].startswith(_PLUMBING)]
+    outside_torch = [place for place in places if not place[0].startswith(PLUMBING_FOLDERS)]
     chosen = [place for place in outside_torch if not is_library(place[0])] or outside_torch
     return f"{short_path(chosen[-1][0])}:{chosen[-1][1]}" if chosen else None
 
@@ -65,7 +63,7 @@ def _line(places: list[Place]) -> str | None:
 def _line_of_break(places: list[Place]) -> str | None:
     """None for a break inside torch or hyperhooks. One inside Python's own library is its caller's."""
     for filename, line in reversed(places):
-        if filename.startswith(_PLUMBING):
+        if filename.startswith(PLUMBING_FOLDERS):
             break
         if not is_standard_library(filename):
             return f"{short_path(filename)}:{line}"
