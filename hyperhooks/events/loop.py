@@ -109,6 +109,13 @@ class Batch(Event):
 
 
 @dataclass(frozen=True, slots=True)
+class LoaderEnd(Event):
+    """A DataLoader has run out of batches. A pass that the loop breaks off has no such event."""
+
+    loader: DataLoader[Any]
+
+
+@dataclass(frozen=True, slots=True)
 class StageInput(Event):
     """What the next call of a model gets from the pipeline stage before, other than as an argument."""
 

@@ -140,13 +140,13 @@ class OwnSampler:
         return iter(order[dist.get_rank() :: 2].view(-1, 8).tolist())
 
     def __len__(self):
-        return SIZE // 16
+        raise AssertionError("counting a sampler's batches may draw random numbers")
 
 
-def own_batch_sampler(rank, set_epoch=False):
+def own_batch_sampler(rank, set_epoch=False, epochs=3):
     sampler = OwnSampler()
     loader = DataLoader(examples(), batch_sampler=sampler)
-    fit(lambda: loader, 3, lambda epoch: set_epoch and sampler.set_epoch(epoch))
+    fit(lambda: loader, epochs, lambda epoch: set_epoch and sampler.set_epoch(epoch))
 
 
 @pytest.mark.parametrize(
@@ -167,6 +167,7 @@ def own_batch_sampler(rank, set_epoch=False):
         (epoch_never_set, {}, "same-order-every-epoch"),
         (new_sampler_every_epoch, {}, "same-order-every-epoch"),
         (own_batch_sampler, {}, "same-order-every-epoch"),
+        (own_batch_sampler, {"epochs": 2}, "same-order-every-epoch"),
     ],
 )
 def test_the_fault_is_named_once(two_ranks, scenario, options, code):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from hyperhooks.collector.context import Context
-from hyperhooks.events import BackwardEnd, Batch, Hook, Mode, RootCall, Wake
+from hyperhooks.events import BackwardEnd, Batch, Hook, LoaderEnd, Mode, RootCall, Wake
 from hyperhooks.events.source import source_line
 from hyperhooks.hooks.ranks.codes import SAME_ORDER
 from hyperhooks.hooks.ranks.loaders import LoaderPass, LoaderTracker
@@ -33,6 +33,9 @@ class EpochHook(Hook):
         current = self._loaders.add_batch(event)
         if current is not None and current.sampler and event.index == 0:
             self._source = source_line(own_code=True)
+
+    def on_loader_end(self, event: LoaderEnd, context: Context) -> None:
+        self._loaders.add_end(event)
 
     def on_root_call(self, event: RootCall, context: Context) -> None:
         self._loaders.add_call(event)

@@ -19,14 +19,11 @@ from hyperhooks.hooks.ranks.codes import BUFFERS, DRIFT, OVERLAP, SAME_DATA
 from hyperhooks.hooks.ranks.data import DataJudge, Pair
 from hyperhooks.hooks.ranks.drift import DriftJudge, Report
 from hyperhooks.hooks.ranks.packing import pack
+from hyperhooks.sampling import spread as evenly_spaced
 from hyperhooks.tensors.samples import SampledFingerprints, Samples
 
 _WITNESSES, _LATER_WITNESSES = 16, 2
 _EARLY_UPDATES = 32
-
-
-def _spread_out(items: list[int], count: int) -> list[int]:
-    return sorted({items[index * (len(items) - 1) // (count - 1)] for index in range(count) if items})
 
 
 class Link:
@@ -47,7 +44,7 @@ class Link:
         shared = any(self.sender in group and peers.rank in group for group in spread.other_groups)
         self.pair = Pair((peers.rank, self.sender), len(ranks), shared)
         trainable = [index for index, param in enumerate(self._parameters) if param.trainable]
-        self._witnesses = _spread_out(trainable, _WITNESSES)
+        self._witnesses = evenly_spaced(trainable, _WITNESSES)
         self._has_own_parts = spread.has_own_parts
         self._declared = spread.data_parallel is not None
         self._drift = DriftJudge(self.bond, self.pair, self._parameters)
@@ -59,6 +56,9 @@ class Link:
         """On every update, and with no wait for the device."""
         if self._witnesses:
             self._trail.append(Samples([self._parameters[index].tensor for index in self._witnesses]))
+
+    def drop_samples(self) -> None:
+        self._trail = []
 
     def send(self, shared: Report) -> None:
         trail, self._trail = self._trail, []
@@ -72,7 +72,7 @@ class Link:
             report["trail"] = pack([samples.sums() for samples in trail])
             report["witnesses"] = self._witnesses
             if shared["updates"] >= _EARLY_UPDATES:
-                self._witnesses = _spread_out(self._witnesses, _LATER_WITNESSES)
+                self._witnesses = evenly_spaced(self._witnesses, _LATER_WITNESSES)
         topic = f"{self.topic}.{self.number}/{'last' if shared['last'] else shared['updates']}"
         self.open.append((report, self._peers.swap(topic, report, self._to, self.sender)))
 

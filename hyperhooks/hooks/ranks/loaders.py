@@ -4,36 +4,25 @@ from __future__ import annotations
 
 import weakref
 import zlib
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils.data import DistributedSampler, RandomSampler, WeightedRandomSampler
+from torch.utils.data import DistributedSampler, IterableDataset, RandomSampler, WeightedRandomSampler
 
 from hyperhooks._torch.training import requested_samples
-from hyperhooks.events import BackwardEnd, Batch, Mode, RootCall
+from hyperhooks.events import BackwardEnd, Batch, LoaderEnd, Mode, RootCall
+from hyperhooks.hooks.samplers import batch_count, samplers_of
 from hyperhooks.tensors.nested import flatten
 from hyperhooks.tensors.samples import SampledFingerprints, Samples
 from hyperhooks.tensors.unwrap import PLAIN_TYPES
 
-MOST_FIELDS = 16
+_MOST_FIELDS = 16
 _MOST_ROWS, _MOST_HASHED_BATCHES, _MOST_COLUMNS = 4096, 128, 256
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
-    return [tensor for _, tensor in flatten(value, MOST_FIELDS) if not tensor.is_nested]
-
-
-def _samplers(loader: Any) -> Iterator[Any]:
-    """The loader's samplers and those inside them."""
-    waiting = [loader]
-    for holder in waiting:
-        for name in ("batch_sampler", "sampler"):
-            inner = getattr(holder, name, None)
-            if inner is not None and len(waiting) < 8 and all(inner is not seen for seen in waiting):
-                waiting.append(inner)
-                yield inner
+    return [tensor for _, tensor in flatten(value, _MOST_FIELDS) if not tensor.is_nested]
 
 
 def _number(holder: Any, *names: str) -> int | None:
@@ -45,16 +34,6 @@ def _draws_a_part(sampler: Any) -> bool:
     return isinstance(sampler, WeightedRandomSampler) or (
         isinstance(sampler, RandomSampler) and (sampler.replacement or requested_samples(sampler) is not None)
     )
-
-
-def _batch_count(loader: Any) -> int | None:
-    # Not `len(loader)`, which makes an iterable loader warn if it later gives more.
-    try:
-        if isinstance(loader.dataset, torch.utils.data.IterableDataset):
-            return None
-        return len(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
-    except (TypeError, NotImplementedError):
-        return None
 
 
 def _row_hashes(batch: Any) -> list[int]:
@@ -72,8 +51,9 @@ class LoaderPass:
     """One pass of a loader over its data."""
 
     dataset: Any
-    """A key for the dataset."""
+    """A weak reference that tells datasets apart."""
     batches: int | None
+    """With a sampler of the user's own, it is known only once the pass has ended."""
     sampler: str = ""
     """The class of the sampler that has an epoch to set, if there is one."""
     stock: bool = False
@@ -100,8 +80,8 @@ class LoaderPass:
             dataset: Any = weakref.ref(loader.dataset)
         except TypeError:  # a list
             dataset = weakref.ref(loader)
-        made = cls(dataset, _batch_count(loader))
-        for sampler in (*_samplers(loader), loader.dataset):
+        made = cls(dataset, batch_count(loader))
+        for sampler in (*samplers_of(loader), loader.dataset):
             made.shares = max(made.shares, _number(sampler, "num_replicas", "num_processes") or 1)
             made.independent |= _draws_a_part(sampler)
             if sampler is not loader.dataset and hasattr(sampler, "set_epoch") and not made.sampler:
@@ -151,6 +131,12 @@ class LoaderTracker:
         if current not in self._candidates:
             self._candidates = [*self._candidates[-7:], current]
         return current
+
+    def add_end(self, event: LoaderEnd) -> None:
+        """A pass that has run out shows its length. That of a stream says nothing of the dataset's size."""
+        current = self._passes.get(event.loader)
+        if current is not None and not issubclass(type(event.loader.dataset), IterableDataset):
+            current.batches = current.batches or current.seen
 
     def add_call(self, event: RootCall) -> None:
         """An evaluation of the trained model uses up the batches since the last backward."""

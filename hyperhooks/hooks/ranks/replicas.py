@@ -18,6 +18,7 @@ from hyperhooks.events import (
     Event,
     FinalGradients,
     Hook,
+    LoaderEnd,
     Mode,
     Param,
     Root,
@@ -44,13 +45,13 @@ _FEWEST_COLLECTIVES = 4
 _SETTINGS = ("lr", "weight_decay", "momentum", "eps")
 
 
-def is_due(updates: int) -> bool:
+def _is_due(updates: int) -> bool:
     """At 0, 1, 2, 4 and so on, and then at every 256th update."""
     return updates % _PERIOD == 0 or (updates < _PERIOD and updates.bit_count() == 1)
 
 
 def _is_fingerprinted(updates: int) -> bool:
-    return updates <= 2 * WINDOW or any(is_due(updates + ahead) for ahead in range(WINDOW))
+    return updates <= 2 * WINDOW or any(_is_due(updates + ahead) for ahead in range(WINDOW))
 
 
 def _settings(optimizer: Any) -> dict[str, float]:
@@ -175,6 +176,9 @@ class ReplicaHook(Hook):
     def on_batch(self, event: Batch, context: Context) -> None:
         self._inputs.add_batch(event)
 
+    def on_loader_end(self, event: LoaderEnd, context: Context) -> None:
+        self._inputs.loaders.add_end(event)
+
     def on_root_call(self, event: RootCall, context: Context) -> None:
         self._inputs.add_call(event)
         if event.mode is Mode.TRAIN:
@@ -227,7 +231,7 @@ class ReplicaHook(Hook):
                 self._step_data = self._inputs.end_step(event.step, self._loss)
             watch.add_update(event.step, self._step_data if _is_fingerprinted(watch.updates) else None)
             watch.settings = _settings(optimizer)
-            if is_due(watch.updates):
+            if _is_due(watch.updates):
                 self._send(watch, context, last=False)
         upcoming = (watch.updates + 1 for watch in self._watches.values() if watch.links)
         self._inputs.recording = any(map(_is_fingerprinted, upcoming))
@@ -251,6 +255,8 @@ class ReplicaHook(Hook):
         report = watch.report(last)
         if any(ddp_joins(ref()) for ref in watch.spread.wrappers):
             context.blind("under DDP's Join, ranks take different numbers of steps, which cannot be lined up")
+            for link in watch.links:
+                link.drop_samples()
             return
         collectives = self._peers.collectives()
         if watch.updates == 0:

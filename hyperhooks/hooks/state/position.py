@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from hyperhooks.events import Batch
+from hyperhooks.hooks.samplers import batch_count
 from hyperhooks.hooks.state.snapshots import Position
 from hyperhooks.tensors.fingerprints import fingerprints_of, joint_checksum
 from hyperhooks.tensors.nested import flatten
@@ -17,16 +18,6 @@ _SHUFFLERS = ("RandomSampler", "SeedableRandomSampler")
 
 def batch_checksum(batch: Any) -> int:
     return joint_checksum(fingerprints_of(tensor for _, tensor in flatten(batch, _MOST_TENSORS)))
-
-
-def _length(loader: Any) -> int | None:
-    # The length of a user's own sampler or stream is their code, and may be slow or raise.
-    sampler = getattr(loader, "batch_sampler", None)
-    stock = type(sampler).__module__.startswith(("torch.", "accelerate."))
-    try:
-        return len(sampler) if stock else None  # type: ignore[arg-type]
-    except Exception:
-        return None
 
 
 def _shuffles(loader: Any) -> bool:
@@ -53,7 +44,7 @@ class DataPosition:
         if loader is None:
             return
         if event.index == 0 or loader not in self._passes:
-            length = _length(loader)
+            length = batch_count(loader)
             worth_it = event.index == 0 and (length is None or length > 2)
             opening = batch_checksum(event.batch) if worth_it else 0
             self._passes[loader] = Position(0, length, _shuffles(loader), opening)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from torch.utils.data import DataLoader
 
 from hyperhooks._torch.training import NEXT_BATCH, batches_handed_out
-from hyperhooks.events import Batch, LoaderStart
+from hyperhooks.events import Batch, LoaderEnd, LoaderStart
 from hyperhooks.runtime.patching import observe
 
 if TYPE_CHECKING:
@@ -49,9 +50,13 @@ def install(runtime: Runtime) -> None:
                 Batch(*runtime.steps.upcoming(), loader, batches_handed_out(iterator) - 1, batch, iterator)
             )
 
+    def gave_none(iterator: Any) -> None:
+        runtime.steps.show_phase("between")
+        loader = loaders[iterator]() if iterator in loaders else None
+        if loader is not None and sys.exc_info()[0] is StopIteration:
+            runtime.emit(LoaderEnd(*runtime.steps.upcoming(), loader))
+
     observe(runtime, DataLoader, "__iter__", starting, started, stopped_forking)
     with runtime.needed_for(Batch):
         iterators, name = NEXT_BATCH.place()
-        observe(
-            runtime, iterators, name, before_batch, handed_out, lambda _: runtime.steps.show_phase("between")
-        )
+        observe(runtime, iterators, name, before_batch, handed_out, gave_none)
