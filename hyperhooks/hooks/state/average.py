@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -74,11 +75,15 @@ def _pair_up(copy: Copy, parameters: list[Param]) -> dict[str, Param]:
         if (form := _form(param.tensor)) and len(form[0]) > 1:
             by_form[form].append(param)
     keys = [key for key, tensor in copy.items() if _form(tensor) in by_form]
-    pairs = {}
+    rivals_by_key = {}
     for key in keys[:: math.ceil(len(keys) / _MOST_PAIRS) or 1]:
         alike = by_form[_form(copy[key])]
-        rivals = [param for param in alike if key.endswith(param.name)] or alike[:_MOST_RIVALS]
-        own, *others = Samples([copy[key], *(param.tensor for param in rivals)], 64).values()
+        rivals_by_key[key] = [param for param in alike if key.endswith(param.name)] or alike[:_MOST_RIVALS]
+    tensors = [t for key, rivals in rivals_by_key.items() for t in (copy[key], *(p.tensor for p in rivals))]
+    samples = iter(Samples(tensors, 64).values())
+    pairs = {}
+    for key, rivals in rivals_by_key.items():
+        own, *others = islice(samples, 1 + len(rivals))
         distances = [math.dist(own, other) if len(own) == len(other) else math.inf for other in others]
         nearest = int(np.argmin(distances))
         if distances[nearest] < np.linalg.norm(own):
@@ -98,7 +103,7 @@ def _writes_to(tensors: list[Tensor]) -> tuple[int, ...]:
     return joint_checksum(fingerprints_of(tensors)), *versions
 
 
-def stuck_share(old: Observation, new: Observation, dtype: torch.dtype) -> float | None:
+def _stuck_share(old: Observation, new: Observation, dtype: torch.dtype) -> float | None:
     """Of the values that had a clear way to go all the time, the share that has not moved.
 
     None if there are too few. Values that are very far behind are left out: they move even in a stall.
@@ -165,7 +170,7 @@ class AverageHook(Hook):
     def _judge(self, path: str, average: _Average, context: Context) -> None:
         old, new = average.history[0], average.history[-1]
         unchanged = float(np.mean(old.average == new.average))
-        stuck = stuck_share(old, new, average.dtype)
+        stuck = _stuck_share(old, new, average.dtype)
         if stuck is None and unchanged > 0.5:
             context.skip("the weights have not yet moved far enough from their 16-bit copy to tell")
             return

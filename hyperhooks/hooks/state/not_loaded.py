@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 from torch.nn import Module, ModuleDict
@@ -14,8 +16,7 @@ from hyperhooks.findings import Code, Finding, Severity
 from hyperhooks.hooks.state.renames import Renaming, find_renamings, may_be_meant, nested_keys
 from hyperhooks.hooks.state.slots import Slot, at, common_owner, listed, root_fact, slots_in
 from hyperhooks.tensors.fingerprints import Fingerprint, fingerprints_of
-from hyperhooks.tensors.measure import local
-from hyperhooks.tensors.unwrap import is_lazy
+from hyperhooks.tensors.unwrap import is_lazy, local
 
 CHECK = "checkpoint-not-loaded"
 NOT_LOADED = Code(
@@ -78,6 +79,19 @@ def _rests_on_shapes(renaming: Renaming) -> bool:
     """Whether the names alone are too little evidence. `from_pretrained` does not tell the shapes."""
     modules = {key.rpartition(".")[0] for key in renaming.pairs}
     return bool(renaming.substitution.old and renaming.substitution.new) and len(modules) < 3
+
+
+def _fingerprint_missed(
+    pairs: dict[str, tuple[str, bool]], slots: dict[str, tuple[Slot, Tensor]], given: Mapping[str, Any]
+) -> dict[Slot, _Missed]:
+    """`pairs` has, for each of the model's keys, the file's key and whether the miss may be meant."""
+    stored = (given.get(stored_as) for stored_as, _ in pairs.values())
+    tensors = [*(slots[key][1] for key in pairs), *(t if isinstance(t, Tensor) else None for t in stored)]
+    fingerprints = fingerprints_of(tensors)
+    return {
+        slots[key][0]: _Missed(key, stored_as, fingerprints[index], fingerprints[len(pairs) + index], meant)
+        for index, (key, (stored_as, meant)) in enumerate(pairs.items())
+    }
 
 
 class NotLoadedHook(Hook):
@@ -148,13 +162,8 @@ class NotLoadedHook(Hook):
                 pairs |= {key: (stored_as, meant) for key, stored_as in renaming.pairs.items()}
             if not pairs and given.keys().isdisjoint(loaded):
                 pairs = {key: (stored_as, False) for key, stored_as in nested_keys(wanted, unused).items()}
-            missed = {}
-            for key, (stored_as, meant) in pairs.items():
-                slot, tensor = slots[key]
-                stored = given.get(stored_as)
-                fingerprints = fingerprints_of([tensor, stored if isinstance(stored, Tensor) else None])
-                missed[slot] = _Missed(key, stored_as, fingerprints[0], fingerprints[1], meant)
-            if missed:
+            if pairs:
+                missed = _fingerprint_missed(pairs, slots, given)
                 load = _Load(type(event.module).__name__, event.source, missed, len(slots))
                 self._loads = [*self._loads[-_MOST_OPEN_LOADS:], load]
                 return

@@ -10,7 +10,7 @@ from torch import Tensor
 from hyperhooks.collector.context import Context
 from hyperhooks.events import BeforeUpdate, Event, Hook
 from hyperhooks.events.state import StateRead, WeightsLoaded
-from hyperhooks.findings import Code, Finding, Severity
+from hyperhooks.findings import Code, Severity
 from hyperhooks.hooks.state.slots import Slot, at, common_owner, listed, slots_in
 from hyperhooks.sampling import spread
 from hyperhooks.tensors.samples import Samples
@@ -64,18 +64,19 @@ class OverwrittenHook(Hook):
     def on_before_update(self, event: BeforeUpdate, context: Context) -> None:
         loads, self._loads, self._has_read = self._loads, [], False
         for load in loads:
-            context.passed()
-            if finding := _judge(load, context):
-                context.report(finding)
+            _judge(load, context)
 
     def on_run_end(self, event: Event, context: Context) -> None:
-        context.skip("no weights were loaded from a file before an update")
+        context.skip("no model that trained had two or more matrices loaded from a file before an update")
 
 
-def _judge(load: _Load, context: Context) -> Finding | None:
+def _judge(load: _Load, context: Context) -> None:
     names = [slot.name_in(context.run.roots) for slot in load.forms]
-    if not all(names) or any(_form(slot.tensor) != form for slot, form in load.forms.items()):
-        return None
+    if not all(names):
+        return  # not a model that this run uses
+    if any(_form(slot.tensor) != form for slot, form in load.forms.items()):
+        context.blind("the weights were sharded or laid out anew after the load, and so cannot be compared")
+        return
     now = Samples([slot.tensor for slot in load.forms], _SAMPLE).values()
     pairs = zip(names, load.samples.values(), now, strict=True)
     # A cast, pruning or added noise leaves the values pointing the same way. A new head is no fault.
@@ -85,9 +86,12 @@ def _judge(load: _Load, context: Context) -> Finding | None:
         if len(old) == len(new) >= 16 and np.isfinite(old).all() and np.ptp(old)
     }
     replaced = [name for name, is_kept in kept.items() if not is_kept]
+    if len(kept) < 2:
+        return  # too few matrices have values that could be known again
+    context.passed()
     if len(replaced) < max(2, 0.75 * len(kept)):
-        return None
-    return OVERWRITTEN.finding(
+        return
+    finding = OVERWRITTEN.finding(
         f"{load.model} was loaded{at(load.source)}, but before the first update its weights were replaced: "
         f"{len(replaced)} of {len(kept)} sampled matrices have nothing left of the loaded values.\n"
         f"They are {listed(replaced)}.",
@@ -96,3 +100,4 @@ def _judge(load: _Load, context: Context) -> Finding | None:
         facts={"source": load.source, "parameters": replaced},
         remediation="initialise the model before the load, or initialise only its new parts.",
     )
+    context.report(finding)

@@ -35,6 +35,8 @@ _FIXES = {
     "loss": "save all else that the loss depends on, such as buffers, frozen weights, the vocabulary and the "
     "statistics that normalise the data",
 }
+_FIX_STALE = "save the trained weights as they are at that moment, not a copy from earlier"
+_FAULTS_OF_A_SAVE = ("trained-but-not-saved", "untrained-weights-used")
 JUMP_STEPS = 3
 """One high loss may be a hard batch."""
 _ORDER = (BACK, UNKNOWN, CHANGED, LOST)
@@ -239,6 +241,11 @@ class Resumption:
     ) -> Finding:
         origin = self.origin
         lost = {part: outcome for part, outcome in outcomes.items() if outcome.status == LOST}
+        fixes = [_FIXES[part] for part in lost]
+        # The loss jumps because the file has other weights than training had.
+        is_stale = list(lost) == ["loss"] and outcomes["weights"].status == CHANGED
+        if is_stale:
+            lost, fixes = {"weights": outcomes["weights"], **lost}, [_FIX_STALE, *fixes]
         lines = [outcome.text for outcome in (lost or outcomes).values() if outcome.text]
         if origin is None:
             lines.append("No record of the save was found, so only what was loaded could be checked.")
@@ -263,12 +270,16 @@ class Resumption:
             return RESUMED.finding(
                 "\n".join(lines), step=self.step, phase="resume", facts={**facts, "recurs": True}
             )
-        return MISMATCH.finding(
+        finding = MISMATCH.finding(
             "\n".join(lines),
             step=self.step,
             phase="resume",
             owner_fqn=common_owner(names)
             or {"schedule": "scheduler", "data": "data loader"}.get(next(iter(lost)), kind),
             facts={**facts, **(root_fact(roots) if common_owner(names) else {})},
-            remediation="; ".join(_FIXES[part] for part in lost) + ".",
+            remediation="; ".join(fixes) + ".",
         )
+        if is_stale and origin is not None and origin.run is None:
+            # This launch's checks of its saves see the same fault, and whichever comes first tells of it.
+            return replace(finding, explains=(*finding.explains, *_FAULTS_OF_A_SAVE), gives_way=True)
+        return finding

@@ -79,8 +79,8 @@ class UnsavedHook(Hook):
             self._by_tensor[key].optimizer = span
             del bare[key]
         names = {id(value): name for name, value in self._scope().items()} if bare else {}
-        for key in bare.keys() & names.keys() - self._bare.keys():
-            (first,) = fingerprints_of([bare[key]])
+        new = [key for key in bare if key in names and key not in self._bare]
+        for key, first in zip(new, fingerprints_of(bare[key] for key in new), strict=True):
             self._bare[key] = Weight(names[key], key, tuple(bare[key].shape), first, optimizer=span)
             self._bare[key].may_be_table = bare[key].dim() == 2
 

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from checkpointing import adam, fit, net, watch
+from checkpointing import adam, fit, net, status, watch
 from torch import nn
 
 UNTRAINED = "untrained-weights-used"
@@ -121,3 +121,33 @@ def test_loaded_weights_last_until_training(prepare, severities, tmp_path):
         fit(model)
 
     assert graded(watch(script, tmp_path), "loaded-weights-overwritten") == severities
+
+
+def test_weights_that_cannot_be_compared_with_their_load_do_not_pass(tmp_path):
+    def script(folder):
+        torch.save(net().state_dict(), folder / "start.pt")
+        model = net(1)
+        model.load_state_dict(torch.load(folder / "start.pt"))
+        model.head.weight.data = model.head.weight.data.T.contiguous().T
+        fit(model)
+
+    assert status(watch(script, tmp_path), "loaded-weights-overwritten") == "skipped"
+
+
+@pytest.mark.parametrize("same_model", [True, False])
+def test_a_resume_from_stale_weights_gives_one_alarm_that_says_so(same_model, tmp_path):
+    def script(folder):
+        model = net()
+        stale = copy.deepcopy(model.state_dict())
+        optimizer = fit(model, steps=30)
+        torch.save([optimizer.state_dict(), stale], folder / "save.pt")
+        if not same_model:
+            model = net(1)
+            optimizer = adam(model)
+        moments, weights = torch.load(folder / "save.pt")
+        model.load_state_dict(weights)
+        optimizer.load_state_dict(moments)
+        fit(model, optimizer, steps=5)
+
+    (alarm,) = [finding for finding in watch(script, tmp_path).findings if finding.is_alarm]
+    assert alarm.code == "resume-mismatch" and "not those that training had at the save" in alarm.message
