@@ -253,6 +253,7 @@ def settings_from(data: Any, source: str, arguments: Mapping[str, Any]) -> Setti
     given = validate(Settings, arguments, "attach")
     changes: dict[str, Any] = {"dir": os.environ.get("HYPERHOOKS_DIR") or settings.dir}
     changes.update({name: getattr(given, name) for name in arguments})
+    changes["plugins"] = [*settings.plugins, *given.plugins]
     # Absolute, since the script may change its directory before the first step.
     changes["dir"] = Path(os.path.abspath(os.path.expanduser(changes["dir"])))
     if steps := os.environ.get("HYPERHOOKS_STEPS", "").strip():

@@ -6,6 +6,8 @@ import sys
 import weakref
 from typing import TYPE_CHECKING, Any
 
+from torch.nn import Module
+
 from hyperhooks.events import TrainerFacts
 from hyperhooks.events.trainers import Logging
 
@@ -41,7 +43,8 @@ def describe_trainer(candidate: Any) -> TrainerFacts | None:
         reference,
         step,
         accumulation=candidate.accumulate_grad_batches,
-        processors=[processor for processor in found if processor is not None],
+        # A `feature_extractor` is often a part of the model.
+        processors=[processor for processor in found if not isinstance(processor, Module | None)],
         labels_are_shifted=next((shift for shift in shifts if isinstance(shift, bool)), None),
         source_type=None if dataset is None else type(dataset).__name__,
         logging=Logging(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from types import TracebackType
 from typing import Any
 
@@ -15,12 +14,13 @@ from hyperhooks.config import switch
 from hyperhooks.events import Hook, TrainerFacts
 from hyperhooks.events.ending import is_failure, is_interactive, status_after
 from hyperhooks.events.model import unwrap
-from hyperhooks.findings import NO_TRAINING, Check, Finding, Lapse, TrainingFault, Verdict, verdict_of
+from hyperhooks.findings import TrainingFault
 from hyperhooks.rules import Rule
 from hyperhooks.runtime.updates import inner_optimizer
 from hyperhooks.wiring import session as sessions
 from hyperhooks.wiring.exit_status import fail_at_exit
 from hyperhooks.wiring.older_optimizers import OlderOptimizers
+from hyperhooks.wiring.results import Results
 from hyperhooks.wiring.session import Session
 from hyperhooks.wiring.settings import Choice, load_settings
 
@@ -29,11 +29,12 @@ Plugin = Rule | Hook | type[Hook] | str | os.PathLike[str]
 _attachments: list[Attachment] = []
 
 
-class Attachment:
+class Attachment(Results):
     """What `attach` returns: the run's findings and checks so far, and the way to end it."""
 
     def __init__(self, session: Session | None, hooks: list[Hook], kinds: set[str]) -> None:
         self._session = session
+        self.collector = session and session.collector
         self._hooks = hooks
         self._kinds = kinds
         self._in_block = False
@@ -47,28 +48,6 @@ class Attachment:
         """A notebook cell that is run again starts a new run, in place of the one that it left open."""
         same_model = not (kinds and self._kinds) or bool(kinds & self._kinds)
         return same_model and not self._in_block and self._read_progress() != self._progress
-
-    @property
-    def findings(self) -> list[Finding]:
-        return [] if self._session is None else self._session.collector.findings
-
-    @property
-    def checks(self) -> list[Check]:
-        return [] if self._session is None else self._session.collector.checks
-
-    @property
-    def verdict(self) -> Verdict:
-        """As far as the run has got."""
-        return verdict_of(self.findings, self.lapses)
-
-    @property
-    def lapses(self) -> list[Lapse]:
-        return [NO_TRAINING] if self._session is None else self._session.collector.lapses
-
-    @property
-    def path(self) -> Path | None:
-        """The run directory, once there is one."""
-        return None if self._session is None else self._session.collector.path
 
     def __fspath__(self) -> str:
         if self.path is None:
@@ -92,6 +71,14 @@ class Attachment:
             session.leave(self._hooks, may_raise=not is_failure(error))
         else:
             session.close(status_after(error))
+
+    def make_way(self) -> None:
+        """Close for a new run. A fault under `strict` sets the exit status, and does not stop that run."""
+        try:
+            self.close()
+        except TrainingFault:
+            if not is_interactive():
+                fail_at_exit()
 
     def __enter__(self) -> Attachment:
         self._in_block = True
@@ -149,16 +136,10 @@ def attach(
     own_hooks = _each(hooks, Hook, "`hooks`")
     if switch() == "0":
         return Attachment(None, [], set())
-    settings = load_settings(config, strict=strict, dir=dir)
-    added = load_settings({"plugins": plugins}).plugins
-    settings = settings.model_copy(update={"plugins": [*settings.plugins, *added]})
+    settings = load_settings(config, strict=strict, dir=dir, plugins=plugins)
     kinds = {type(unwrap(item)).__name__ for item in models}
     for earlier in [earlier for earlier in reversed(_attachments) if earlier._is_superseded(kinds)]:
-        try:
-            earlier.close()
-        except TrainingFault:  # the earlier run's fault must not stop the new one
-            if not is_interactive():
-                fail_at_exit()
+        earlier.make_way()
     session = sessions.start_from_variable() if switch() else sessions.current()
     if session is None:
         session = Session(settings)

@@ -16,7 +16,6 @@ from hyperhooks.events.ending import ending_error, follow_worker, status_after
 from hyperhooks.events.source import describe_failure
 from hyperhooks.files import nearest
 from hyperhooks.findings import TrainingFault
-from hyperhooks.report.explanations import explanations
 from hyperhooks.report.summary import Summary
 from hyperhooks.runtime.core import Runtime
 from hyperhooks.runtime.install import install_probes
@@ -47,6 +46,7 @@ class Session:
         self.has_defaults = False
         self.closed = False
         self.older_optimizers: OlderOptimizers | None = None
+        self._finalizer: multiprocessing.util.Finalize[Any] | None = None
         self.runtime.steps.before_first_step.append(self._learn_surroundings)
 
     def start(self, defaults: bool) -> None:
@@ -71,7 +71,8 @@ class Session:
     def join(self, settings: Settings, defaults: bool) -> list[Hook]:
         """Add what an `attach` asks for to this run. Returns the hooks that it adds."""
         collector = self.collector
-        collector.stops_on = settings.stops_on or collector.stops_on
+        if collector.stops_on != "warning":  # joining never makes a run less strict
+            collector.stops_on = settings.stops_on or collector.stops_on
         collector.triage.rules += settings.findings
         if settings.dir != load_settings(None).dir:
             collector.outlet.folder = settings.dir  # it counts until the record is opened
@@ -111,7 +112,7 @@ class Session:
 
     def _locate(self) -> RunPlace:
         # A forked worker of multiprocessing leaves without running atexit.
-        multiprocessing.util.Finalize(None, self._close_at_exit, exitpriority=0)
+        self._finalizer = multiprocessing.util.Finalize(None, self._close_at_exit, exitpriority=0)
         follow_worker()
         return place.locate(self.run, self.collector.outlet.folder)
 
@@ -139,6 +140,8 @@ class Session:
         finally:
             self.runtime.stop()
             self._seal(status)
+            if self._finalizer is not None:
+                self._finalizer.cancel()  # or each run of a sweep would stay in memory
         if status == "finished" and collector.outlet.opened:
             collector.raise_unless_clean()
 
@@ -164,7 +167,11 @@ class Session:
 
 def _point_out_unknown_codes(settings: Settings) -> None:
     """Only a note, since a rule may be for a code of the user's own hook."""
-    known = explanations() if settings.findings else {}
+    if not settings.findings:
+        return
+    from hyperhooks.report.explanations import explanations
+
+    known = explanations()
     for code in {rule.code.replace("_", "-") for rule in settings.findings} - known.keys():
         if "*" not in code and (similar := nearest(code, known)):
             tell(f"hyperhooks: the config has a rule for '{code}'. Did you mean '{similar[0]}'?")

@@ -8,7 +8,6 @@ import os
 import sys
 import time
 from collections.abc import Sequence
-from importlib.metadata import EntryPoint, entry_points
 
 from hyperhooks.collector import Collector
 from hyperhooks.collector.context import Context
@@ -17,17 +16,13 @@ from hyperhooks.events.source import describe_failure
 from hyperhooks.files import InputError, suggestion
 from hyperhooks.findings import Finding, Severity, Verdict
 from hyperhooks.wiring.courier import Courier, Point, Text, Tracker, wait_for
+from hyperhooks.wiring.installed import installed
 
 SERIES = ("loss", "grad_norm", "lr", "loss_scale")
 EVERY = 10
 PATIENCE_SECONDS = 2.0
 _MOMENT_SECONDS = 0.3
 _LOOK_SECONDS = 5.0
-
-
-@functools.cache
-def _installed() -> dict[str, EntryPoint]:
-    return {entry.name: entry for entry in entry_points(group="hyperhooks.trackers")}
 
 
 class TrackerHook(Hook):
@@ -48,10 +43,11 @@ class TrackerHook(Hook):
         self.choose(names)
 
     def choose(self, names: Sequence[str] | None) -> None:
-        for name in set(names or ()) - _installed().keys():
-            raise InputError(f"trackers: unknown tracker '{name}'. {suggestion(name, _installed())}")
+        known = installed("trackers")
+        for name in set(names or ()) - known.keys():
+            raise InputError(f"trackers: unknown tracker '{name}'. {suggestion(name, known)}")
         self._named = names is not None
-        self._names = list(_installed() if names is None else names)
+        self._names = list(known if names is None else names)
         for name in self._couriers.keys() - set(self._names):
             self._couriers.pop(name).retire()
 
@@ -166,7 +162,7 @@ class TrackerHook(Hook):
             return None
         trainer = self._collector.run.trainer
         try:
-            integration = _installed()[name].load()
+            integration = installed("trackers")[name].load()
             tracker: Tracker | None = integration.find(trainer.trainer() if trainer else None)
             may_start = self._named and name not in self._couriers and hasattr(integration, "start")
             if tracker is None and may_start and self._collector.path is not None:

@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Iterable
-from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 from hyperhooks.events import TrainerFacts
 from hyperhooks.runtime.stack import objects_in_scope, receivers
-
-
-@functools.cache
-def _integrations() -> list[EntryPoint]:
-    return list(entry_points(group="hyperhooks.integrations"))
+from hyperhooks.wiring.installed import installed
 
 
 def _describe(candidates: Iterable[Any], accepts: str) -> TrainerFacts | None:
-    loaded = [entry.load() for entry in _integrations() if entry.name in sys.modules]
+    loaded = [entry.load() for name, entry in installed("integrations").items() if name in sys.modules]
     describers = [getattr(module, accepts) for module in loaded if hasattr(module, accepts)]
     for candidate in candidates if describers else ():
         for describe in describers:

@@ -8,7 +8,6 @@ import os
 import platform
 from collections import Counter
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import mindspore
@@ -21,10 +20,11 @@ from hyperhooks.config import Settings, switch
 from hyperhooks.events import RunState
 from hyperhooks.events.ending import ending_error, status_after
 from hyperhooks.files import InputError
-from hyperhooks.findings import Check, Finding, TrainingFault
+from hyperhooks.findings import TrainingFault
 from hyperhooks.report.summary import Summary
 from hyperhooks.store.writer import new_run_name
 from hyperhooks.wiring.exit_status import exit_with_failure
+from hyperhooks.wiring.results import Results
 from hyperhooks.wiring.settings import Choice, load_settings
 
 from .origin import Origin
@@ -59,14 +59,16 @@ def attach(
     return watch
 
 
-class Watch:
+class Watch(Results):
+    collector: Collector
+
     def __init__(self, network: nn.Cell, optimizer: nn.Cell | None, settings: Settings) -> None:
         first = settings.first_step or 0
         rank, size = (get_rank(), get_group_size()) if GlobalComm.INITED else (0, 1)
         self._run = RunState(step=first, first_step=first, rank=rank, world_size=size)
-        self._collector = Collector(settings, self._run, lambda: RunPlace(new_run_name(), rank, size))
+        self.collector = Collector(settings, self._run, lambda: RunPlace(new_run_name(), rank, size))
         self._network, self._optimizer, self._settings = network, optimizer, settings
-        self._recorder = Recorder(settings, self._collector, type(network).__name__)
+        self._recorder = Recorder(settings, self.collector, type(network).__name__)
         self._cells = {id(cell): (name, cell) for name, cell in network.cells_and_names()}
         self._parameters = dict(network.parameters_and_names())
         self._stack: list[str] = []
@@ -75,18 +77,6 @@ class Watch:
         self._bad_gradients: list[str] = []
         self._weighed = self._had_backward = self._on = False
         self._undo: list[Callable[[], Any]] = []
-
-    @property
-    def findings(self) -> list[Finding]:
-        return self._collector.findings
-
-    @property
-    def checks(self) -> list[Check]:
-        return self._collector.checks
-
-    @property
-    def path(self) -> Path | None:
-        return self._collector.path
 
     def start(self) -> None:
         original = nn.Cell.__call__
@@ -114,8 +104,8 @@ class Watch:
             if parameter.requires_grad:
                 self._undo.append(parameter.register_hook(self._listener(self._take_gradient, name)).remove)
         self._on = True
-        self._collector.ledger.declare([CHECK])
-        self._collector.outlet.open()
+        self.collector.ledger.declare([CHECK])
+        self.collector.outlet.open()
         self._shield(self._describe)
         atexit.register(self._close_at_exit)
 
@@ -128,8 +118,8 @@ class Watch:
             raise
         except Exception as error:
             self._on = False
-            self._collector.ledger.abandon_all(f"hyperhooks failed ({error!r:.200})")
-            self._collector.own_failure(
+            self.collector.ledger.abandon_all(f"hyperhooks failed ({error!r:.200})")
+            self.collector.own_failure(
                 "runtime", f"its own code failed ({error!r:.200}), so all checks are skipped"
             )
             return None
@@ -177,13 +167,13 @@ class Watch:
             self._had_backward = False
             self._run.micro += 1
             self._calls.clear()
-            self._collector.rows.flush()
+            self.collector.rows.flush()
         if not self._weighed:
             self._weighed = True
             for name, parameter in self._parameters.items():
                 if any(self._recorder.take(parameter, name, "param")):
                     self._origin.bad_weight = self._origin.bad_weight or name
-        self._collector.outlet.set_progress(self._run.step, "forward", self._run.steps)
+        self.collector.outlet.set_progress(self._run.step, "forward", self._run.steps)
 
     def _take_output_gradient(
         self, gradient: Tensor, name: str, place: tuple[int, int], slot: str, parent: str | None
@@ -194,7 +184,7 @@ class Watch:
 
     def _take_gradient(self, gradient: Tensor, name: str) -> None:
         self._had_backward = True
-        self._collector.ledger.passed(CHECK)
+        self.collector.ledger.passed(CHECK)
         if any(self._recorder.take(gradient, name, "grad")):
             self._bad_gradients.append(name)
 
@@ -208,11 +198,11 @@ class Watch:
     def _judge(self, may_stop: bool = True) -> None:
         bad, self._bad_gradients = self._bad_gradients, []
         if bad:
-            self._collector.report(self._origin.finding(bad), CHECK)
-            self._collector.release(may_stop)
+            self.collector.report(self._origin.finding(bad), CHECK)
+            self.collector.release(may_stop)
 
     def _end_step(self) -> None:
-        run, collector = self._run, self._collector
+        run, collector = self._run, self.collector
         self._recorder.flush_values()
         collector.rows.flush(everything=True)
         collector.store_checks()
@@ -224,7 +214,7 @@ class Watch:
         self._weighed = self._had_backward = False
 
     def _describe(self) -> None:
-        root, outlet = type(self._network).__name__, self._collector.outlet
+        root, outlet = type(self._network).__name__, self.collector.outlet
         versions = {
             "python": platform.python_version(),
             "hyperhooks": __version__,
@@ -253,7 +243,7 @@ class Watch:
         self._on = False
         while self._undo:
             self._undo.pop()()
-        collector = self._collector
+        collector = self.collector
         collector.close(status := status_after(error))
         tell(Summary.of_collector(collector, status).closing_lines())
         if status == "finished":

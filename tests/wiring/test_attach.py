@@ -1,6 +1,9 @@
 import functools
+import gc
 import itertools
 import re
+import sys
+import weakref
 
 import pytest
 import torch
@@ -221,3 +224,57 @@ def test_every_code_is_explained():
     assert used - explanations().keys() == set()
     assert explanations()["no-gradient"] in cli("explain", "no_gradient").stdout
     assert "Did you mean 'no-gradient'?" in cli_json("explain", "no-gradiant")[1]["error"]
+
+
+def test_joining_a_run_never_makes_it_less_strict():
+    model = Towers(lambda seen: seen * 0)
+    with (
+        pytest.raises(hyperhooks.TrainingFault),
+        hyperhooks.attach(model, hooks=[GradientHook("vision.*")], strict="warning"),
+        hyperhooks.attach(model, hooks=[], strict=True),
+    ):
+        train(model, sgd(model), 5, lambda model: model(**batch()))
+
+
+def test_a_closed_run_leaves_memory():
+    model = mlp()
+    optimizer = sgd(model)  # this imports Dynamo, which would keep the first run's wrapper of `__call__`
+    with hyperhooks.attach(model) as run:
+        train(model, optimizer)
+    collector = weakref.ref(run.collector)
+    del run
+    gc.collect()
+    assert collector() is None
+
+
+def test_a_sampler_of_the_users_own_is_not_asked_for_its_length():
+    class Sampler:
+        asked = 0
+
+        def __iter__(self):
+            return iter(range(8))
+
+        def __len__(self):
+            Sampler.asked += 1
+            return 8
+
+    model = mlp()
+    optimizer = sgd(model)
+    with hyperhooks.attach(model, optimizer) as run:
+        for inputs in torch.utils.data.DataLoader(torch.randn(8, 4), 2, sampler=Sampler()):
+            train(model, optimizer, 1, lambda model, inputs=inputs: model(inputs).square().mean())
+    assert (Sampler.asked, hyperhooks.load(run).steps) == (0, 4)
+
+
+def test_a_callback_starts_anew_after_a_fit_that_raised(monkeypatch):
+    from hyperhooks.integrations.callback import AttachingCallback
+
+    monkeypatch.setattr(sys, "ps1", "In : ", raising=False)  # a script would exit with status 1
+    callback, broken, sound = AttachingCallback(strict=True), mlp(), mlp()
+    callback._begin(broken, None, None)
+    with pytest.raises(hyperhooks.TrainingFault):
+        train(broken, sgd(broken), 2, lambda model: model(torch.full((2, 4), torch.nan)).sum())
+    callback._begin(sound, None, None)
+    train(sound, sgd(sound))
+    callback._end()
+    assert callback.verdict == "clean"
