@@ -216,6 +216,9 @@ class Settings(Section):
             return self.strict
         return "error" if self.strict or "strict" in self.presets else None
 
+    def records(self, step: int, rank: int) -> bool:
+        return (self.steps is None or step in self.steps) and (self.ranks is None or rank in self.ranks)
+
     def to_json(self) -> dict[str, Any]:
         return {
             name: _plain(getattr(self, name)) for name in sorted(self.model_fields_set - {"dir", "plugins"})

@@ -60,6 +60,10 @@ def source_line(own_code: bool = False) -> str | None:
     return lines.own if own_code else lines.nearest
 
 
+def script_name() -> str:
+    return os.path.basename(sys.argv[0]) if sys.argv else ""
+
+
 def describe_failure(error: BaseException) -> str:
     place = traceback.extract_tb(error.__traceback__)[-1]
     text = str(error).partition("\n")[0][:200]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -79,7 +80,7 @@ class ContractHook(Hook):
         self._source_type = source_type
         self._processors = _listed(processors)
         self._pipeline: dict[str, Any] | None = None
-        self._seen: list[tuple[Call, dict[str, dict[str, Any]]]] = []
+        self._seen: deque[tuple[Call, dict[str, dict[str, Any]]]] = deque(maxlen=64)
         self._judged = False
 
     def on_step_start(self, event: Event, context: Context) -> None:
@@ -92,7 +93,6 @@ class ContractHook(Hook):
         if self._judged:
             return
         self._check_pipeline(context)
-        self._seen = self._seen[-64:]
         self._seen.append((event.call, {name: _outline(value) for name, value in event.fields.items()}))
         # Where other models may still be called, or this may be a validation, backward settles it.
         if not (
@@ -148,8 +148,8 @@ class ContractHook(Hook):
         self._judged = True
         self._check_pipeline(context)
         sure = [(call, fields) for call, fields in self._seen if not call.doubtful]
-        calls = sure or self._seen[-1:]
-        self._seen = []
+        calls = sure or list(self._seen)[-1:]
+        self._seen.clear()
         for _, fields in calls:
             self.inputs.update({name: kind for name, kind in fields.items() if not self._has(name)})
         self._note(context)

@@ -76,7 +76,7 @@ def _finding(code: Code, group: Group, message: str, remediation: str, **details
     facts = {"pattern": group.pattern, "parameters": [param.name for param in group.members[:20]]}
     if len({param.root for param in group.members}) == 1:
         facts["root"] = group.members[0].root.name
-    owner = common_module(group.members) or group.pattern
+    owner = common_module(param.name for param in group.members) or group.pattern
     return code.finding(
         message,
         phase="backward",

@@ -20,7 +20,7 @@ from hyperhooks.events import (
     UpdateSkipped,
 )
 from hyperhooks.findings import Code, Finding, Severity
-from hyperhooks.hooks.naming import common_module, count_of
+from hyperhooks.hooks.naming import common_owner, count_of
 from hyperhooks.hooks.nonfinite import bad_among, left_bad_weights
 
 LOSS_CHECK, GRADIENT_CHECK = "finite-loss", "finite-gradients"
@@ -173,7 +173,7 @@ class Guard(Hook):
         return BAD_GRADIENT.finding(
             message,
             phase="backward",
-            owner_fqn=bad[0].name if len(bad) == 1 else common_module(bad) or bad[0].root.name,
+            owner_fqn=common_owner([param.name for param in bad]) or bad[0].root.name,
             facts={"parts": dict(parts), "parameters": names, "loss": loss, "root": bad[-1].root.name},
             remediation=_RUN_TRACED,
         )

@@ -149,13 +149,9 @@ def _kept(label: Any) -> Any:
     """A copy that the loop cannot change later."""
     if isinstance(label, torch.Tensor):
         return label.detach().clone()
-    return (
-        list(label)
-        if isinstance(label, (list, tuple))
-        else label.tolist()
-        if hasattr(label, "tolist")
-        else label
-    )
+    if isinstance(label, (list, tuple)):
+        return list(label)
+    return label.tolist() if hasattr(label, "tolist") else label
 
 
 def _samples(label: Any) -> Counter[Any]:

@@ -1,17 +1,53 @@
-"""Words for a set of parameters, so that one finding can speak of them all."""
+"""Words for a set of tensors, so that one finding can speak of them all."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
-from hyperhooks.events import Param
-
-
-def common_module(parameters: Collection[Param]) -> str:
-    """The deepest module that holds them all; empty if that is the whole model."""
-    return ".".join(os.path.commonprefix([param.name.split(".")[:-1] for param in parameters]))
+from hyperhooks.events import Param, Root
 
 
 def count_of(parameters: Collection[Param]) -> str:
     return "1 parameter" if len(parameters) == 1 else f"{len(parameters):,} parameters"
+
+
+def common_module(names: Iterable[str]) -> str:
+    """The deepest module that holds all these tensors; empty if that is the whole model."""
+    return ".".join(os.path.commonprefix([name.split(".")[:-1] for name in names]))
+
+
+def common_owner(names: Collection[str]) -> str:
+    """The one name, or else the deepest module that holds them all."""
+    if len(names) == 1:
+        return next(iter(names))
+    return common_module(names)
+
+
+def root_fact(roots: Iterable[Root | None]) -> dict[str, str]:
+    """The fact that names a finding's model, if all that it is about lies in one."""
+    root, *others = set(roots) or {None}
+    return {} if root is None or others else {"root": root.name}
+
+
+def _parts_of(names: Collection[str]) -> list[str]:
+    """A few names that stand for all: `blocks.*.mlp` for that part of every block."""
+    if len(names) <= 2:
+        return list(names)
+    paths = [name.split(".") for name in names]
+    masked = [
+        ["*" if part.isdigit() and index else part for index, part in enumerate(path)] for path in paths
+    ]
+    for depth in range(max(max(map(len, paths)) - 1, 1), 0, -1):
+        parts = dict.fromkeys(
+            ".".join(path[: min(depth, max(len(path) - 1, 1))]).rstrip(".*") for path in masked
+        )
+        if len(parts) <= 6:
+            break
+    return list(parts)
+
+
+def listed(names: Collection[str]) -> str:
+    parts = _parts_of(names)
+    text = ", ".join(parts[:6]) + (f" and {len(parts) - 6} more" if parts[6:] else "")
+    return text if len(parts) == len(names) else f"{text} ({len(names):,} tensors)"

@@ -6,6 +6,7 @@ import math
 
 from hyperhooks.collector.context import Context
 from hyperhooks.events import Event, FinalGradients, GradientNorms, Hook
+from hyperhooks.events.optimizers import rate_of
 
 
 class SeriesHook(Hook):
@@ -17,10 +18,8 @@ class SeriesHook(Hook):
         if event.norms.readable:
             self._norms[id(event.optimizer)] = event.norms
         if event.optimizer is not None and self._rate is None:
-            # A rate that is kept on the device would cost a sync.
-            rates = [group.get("lr") for group in event.optimizer.param_groups]
-            on_host = [float(rate) for rate in rates if rate is not None and getattr(rate, "is_cpu", True)]
-            self._rate = max(on_host, default=None)
+            rates = map(rate_of, event.optimizer.param_groups)
+            self._rate = max((rate for rate in rates if rate is not None), default=None)
 
     def on_step_end(self, event: Event, context: Context) -> None:
         norms, rate = list(self._norms.values()), self._rate

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import platform
 import sys
 from collections.abc import Mapping
@@ -16,9 +15,11 @@ from hyperhooks.events import Event, Hook, Root, RunState, Wake
 from hyperhooks.events.keepers import shape_of_weight
 from hyperhooks.events.optimizers import trained_groups
 from hyperhooks.events.run import OptimizerFacts
+from hyperhooks.events.source import script_name
 from hyperhooks.hooks.settings import config_settings, group_settings, module_settings
-from hyperhooks.hooks.trained import Trained, size_of
+from hyperhooks.hooks.trained import Trained, element_count
 from hyperhooks.tensors import kernel_name
+from hyperhooks.tensors.unwrap import dtype_name
 
 _MOST_TREES = 64
 """A meta-learner makes a new model for every task."""
@@ -34,8 +35,8 @@ def _tree(root: Root) -> dict[str, Any]:
         {
             "name": param.name,
             "names": param.names,
-            "shape": list(shape_of_weight(tensor)) if size_of(tensor) else [],
-            "dtype": str(tensor.dtype).removeprefix("torch."),
+            "shape": list(shape_of_weight(tensor)) if element_count(tensor) else [],
+            "dtype": dtype_name(tensor.dtype),
             "trainable": tensor.requires_grad,
         }
         for param in root.parameters
@@ -116,9 +117,8 @@ class SetupHook(Hook):
             context.note("modules", list(self._trees.values()))
         context.note("trained", self._trained.count(roots, run))
         self._described = True
-        if not any(
-            facts.left_over for facts in self._optimizers
-        ):  # else the first step shows if it is in use
+        # Only the first step shows whether an optimizer from an earlier run is still in use.
+        if not any(facts.left_over for facts in self._optimizers):
             self._optimizers.clear()
             context.sleep()
 
@@ -135,14 +135,14 @@ class SetupHook(Hook):
                 **{name: version for name, version in versions.items() if version},
             },
             "kernel": kernel_name(),
-            "script": os.path.basename(sys.argv[0]) if sys.argv else "",
+            "script": script_name(),
             "trainer": run.trainer.name if run.trainer else None,
             "world_size": run.world_size,
             "first_step": run.first_step,
             "torch": {
                 "seed": torch.initial_seed(),
                 "threads": torch.get_num_threads(),
-                "default_dtype": str(torch.get_default_dtype()).removeprefix("torch."),
+                "default_dtype": dtype_name(torch.get_default_dtype()),
                 "tf32": _uses_tf32(run),
                 "deterministic": torch.are_deterministic_algorithms_enabled(),
             },

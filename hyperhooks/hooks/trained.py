@@ -15,7 +15,7 @@ from hyperhooks.events.optimizers import held_ids
 from hyperhooks.tensors.unwrap import is_lazy
 
 
-def size_of(tensor: Tensor | None) -> int:
+def element_count(tensor: Tensor | None) -> int:
     return 0 if tensor is None or is_lazy(tensor) else math.prod(shape_of_weight(tensor))
 
 
@@ -35,7 +35,7 @@ class _Account:
             if param.trainable and learns:
                 self.learned.add(param.name)
             empty = {"root": root.name, "part": param.part, "trainable": 0, "total": 0}
-            part, size = parts.setdefault(param.part, empty), size_of(param.tensor)
+            part, size = parts.setdefault(param.part, empty), element_count(param.tensor)
             part["total"] += size
             part["trainable"] += size * (param.name in self.learned)
         self.parts = list(parts.values())

@@ -57,8 +57,7 @@ class Recorder:
             for glob in (pattern, f"{pattern}.*", pattern.removesuffix(".*"))
         )
         return (
-            (settings.steps is None or run.step in settings.steps)
-            and (settings.ranks is None or run.rank in settings.ranks)
+            settings.records(run.step, run.rank)
             and settings.direction in ("both", direction)
             and {"input": settings.inputs is not False, "output": settings.outputs}.get(kind, True)
             and (not settings.names or any(fnmatchcase(name, glob) for glob in globs))

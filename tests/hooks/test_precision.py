@@ -4,7 +4,7 @@ from torch import nn
 from toys import check, codes, sgd, train
 
 import hyperhooks
-from hyperhooks.hooks.precision.losses import Loss, cast_as_if, measure_cast
+from hyperhooks.hooks.precision.cast_error import CastError, cast_as_if, measure_cast
 
 pytestmark = pytest.mark.usefixtures("no_failure_of_ours")
 
@@ -53,12 +53,11 @@ def watch(model):
 
 def test_the_figures_of_a_known_cast():
     tensor = torch.tensor([[448e3, 1e3, 0.0, 0.0], [0.1, 0.2, 0.3, 0.0]])
-    loss = Loss.of(measure_cast(tensor, *cast_as_if(tensor, torch.float8_e4m3fn), False).tolist())
+    loss = CastError.of(measure_cast(tensor, *cast_as_if(tensor, torch.float8_e4m3fn), False).tolist())
     assert (loss.scale, loss.flushed, loss.saturated, loss.rows_lost) == pytest.approx((1e-3, 0.6, 0, 0.5))
     assert loss.snr_db == pytest.approx(10 * torch.tensor(448e3**2 / 0.14).log10().item(), abs=0.5)
-    assert (
-        Loss.of(measure_cast(tensor, *cast_as_if(tensor, torch.float16), False).tolist()).saturated == 1 / 8
-    )
+    in_half = measure_cast(tensor, *cast_as_if(tensor, torch.float16), False)
+    assert CastError.of(in_half.tolist()).saturated == 1 / 8
 
 
 def test_a_healthy_fp8_run_is_quiet_unchanged_and_recorded_at_each_cast():

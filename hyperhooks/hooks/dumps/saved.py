@@ -20,15 +20,14 @@ ROOT = "<saved>"
 
 class SaveHook(Hook):
     def __init__(self, settings: Settings, values: Values) -> None:
-        self._steps, self._ranks = settings.steps, settings.ranks
+        self._settings = settings
         self._values = values
         self._counted = (-1, -1)
         self._calls: Counter[str] = Counter()
 
     def on_save(self, event: Save, context: Context) -> None:
-        for number, chosen in ((event.step, self._steps), (context.run.rank, self._ranks)):
-            if chosen is not None and number not in chosen:
-                return
+        if not self._settings.records(event.step, context.run.rank):
+            return
         if self._counted != (event.step, event.micro):
             self._counted, self._calls = (event.step, event.micro), Counter()
         call = self._calls[event.name]

@@ -15,10 +15,9 @@ from hyperhooks.config import Settings
 from hyperhooks.events import Detail, Event, Hook, Mode, ModuleCall, OutputGradient, Root, StepStart
 from hyperhooks.events.casts import Cast
 from hyperhooks.findings import Code, Severity
-from hyperhooks.hooks.precision.losses import FP8_OF_OPERAND, Loss, cast_as_if, measure_cast
+from hyperhooks.hooks.precision.cast_error import FP8_OF_OPERAND, CastError, cast_as_if, measure_cast
 from hyperhooks.hooks.stats import name_filter
-from hyperhooks.tensors.measure import local
-from hyperhooks.tensors.unwrap import is_lazy
+from hyperhooks.tensors.unwrap import dtype_name, is_lazy, local
 
 UNDERFLOW = Code(
     "fp8-underflow",
@@ -60,11 +59,10 @@ class PrecisionHook(Hook):
         """Whether each layer that has run casts to fp8 itself."""
         self._casting: tuple[Root, str] | None = None
         self._pending: list[tuple[Operand, Tensor]] = []
-        self._worst: dict[Operand, tuple[Loss, int]] = {}
+        self._worst: dict[Operand, tuple[CastError, int]] = {}
 
     def on_step_start(self, event: StepStart, context: Context) -> None:
-        steps, ranks = self._settings.steps, self._settings.ranks
-        self._active = (steps is None or event.step in steps) and (ranks is None or context.run.rank in ranks)
+        self._active = self._settings.records(event.step, context.run.rank)
 
     def wants(self, step: int, mode: Mode) -> Detail:
         return Detail.MODULES | Detail.OUTPUT_GRADIENTS if self._active else Detail.NONE
@@ -76,22 +74,22 @@ class PrecisionHook(Hook):
         self._layers[layer] = _casts_itself(event.module)
         self._casting = layer
         if not self._layers[layer]:
-            self._imagine(layer, "input", next(iter((*event.args, *event.kwargs.values())), None))
+            self._measure_what_if(layer, "input", next(iter((*event.args, *event.kwargs.values())), None))
             if event.micro == event.call == 0:
-                self._imagine(layer, "weight", event.module.weight)
+                self._measure_what_if(layer, "weight", event.module.weight)
 
     def on_output_gradient(self, event: OutputGradient, context: Context) -> None:
         layer = (event.root, event.name)
         if self._layers.get(layer):
             self._casting = layer  # its own backward comes next
         elif layer in self._layers:
-            self._imagine(layer, "grad_output", event.gradient)
+            self._measure_what_if(layer, "grad_output", event.gradient)
 
     def on_cast(self, event: Cast, context: Context) -> None:
         if self._active and self._casting is not None and self._layers[self._casting]:
             self._measure(self._casting, event.operand, False, event.original, event.scale, event.result)
 
-    def _imagine(self, layer: tuple[Root, str], operand: str, value: Any) -> None:
+    def _measure_what_if(self, layer: tuple[Root, str], operand: str, value: Any) -> None:
         tensor = local(value) if isinstance(value, Tensor) else None
         if type(tensor) not in (Tensor, nn.Parameter) or tensor is None or tensor.is_meta or tensor.is_nested:
             return
@@ -116,7 +114,7 @@ class PrecisionHook(Hook):
     ) -> None:
         root, name = layer
         if original.numel() and original.dim() and (self._chooses is None or self._chooses(name)):
-            key = Operand(root.name, name, operand, str(result.dtype).removeprefix("torch."), what_if)
+            key = Operand(root.name, name, operand, dtype_name(result.dtype), what_if)
             # Most columns of a softmax's gradient are rightly tiny.
             self._pending.append((key, measure_cast(original, scale, result, operand != "grad_output")))
 
@@ -130,23 +128,23 @@ class PrecisionHook(Hook):
         for (key, _), figures in zip(pending, table, strict=True):
             if not all(map(math.isfinite, figures)):
                 continue  # the guard speaks of non-finite values
-            loss = Loss.of(figures)
-            if key not in self._worst or loss.badness > self._worst[key][0].badness:
-                self._worst[key], changed = (loss, event.step), True
+            error = CastError.of(figures)
+            if key not in self._worst or error.badness > self._worst[key][0].badness:
+                self._worst[key], changed = (error, event.step), True
             if not key.what_if:
-                self._judge(key, loss, context)
+                self._judge(key, error, context)
         if changed:
             context.note("precision", {"layers": self._ranked()})
 
-    def _judge(self, key: Operand, loss: Loss, context: Context) -> None:
+    def _judge(self, key: Operand, error: CastError, context: Context) -> None:
         context.passed()
-        if min(loss.flushed, loss.rows_lost) > 0.5:
+        if min(error.flushed, error.rows_lost) > 0.5:
             finding = UNDERFLOW.finding(
-                f"The cast to {key.format} turns {loss.flushed:.0%} of this layer's {key.operand} into zeros "
-                f"(scale {loss.scale:.3g}).",
+                f"The cast to {key.format} turns {error.flushed:.0%} of this layer's {key.operand} "
+                f"into zeros (scale {error.scale:.3g}).",
                 phase="backward" if key.operand == "grad_output" else "forward",
                 owner_fqn=key.name,
-                facts={"operand": key.operand, "format": key.format, **asdict(loss)},
+                facts={"operand": key.operand, "format": key.format, **asdict(error)},
                 remediation="keep this layer out of convert_to_float8_training, or use the rowwise recipe.",
                 explains=(UNDERFLOW.slug,),  # the outlier travels on, and the ranking has those layers
             )
@@ -154,7 +152,7 @@ class PrecisionHook(Hook):
 
     def _ranked(self) -> list[dict[str, Any]]:
         ordered = sorted(self._worst.items(), key=lambda item: item[1][0].badness, reverse=True)
-        return [{**key._asdict(), "step": step, **asdict(loss)} for key, (loss, step) in ordered]
+        return [{**key._asdict(), "step": step, **asdict(error)} for key, (error, step) in ordered]
 
     def on_run_end(self, event: Event, context: Context) -> None:
         self.on_backward_end(event, context)

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from hyperhooks.events import Root
 from hyperhooks.events.model import is_under
 from hyperhooks.hooks.profile.blocks import Outline
-from hyperhooks.hooks.profile.graph import size_of
+from hyperhooks.hooks.profile.graph import bytes_of
 from hyperhooks.hooks.profile.passes import Costs, Owner, Part
 
 MB = 2**20
@@ -135,14 +135,14 @@ def resident_bytes(measured: Measurements, optimizers: Sequence[Optimizer]) -> d
         gradient = tensor if param.gradient is None else param.gradient
         states = [value for optimizer in optimizers for value in optimizer.state.get(tensor, {}).values()]
         sizes = {
-            "memory_weights": size_of(tensor),
-            "memory_gradients": size_of(gradient) * param.trainable,
-            "memory_optimizer": sum(size_of(value) for value in states if isinstance(value, Tensor)),
+            "memory_weights": bytes_of(tensor),
+            "memory_gradients": bytes_of(gradient) * param.trainable,
+            "memory_optimizer": sum(bytes_of(value) for value in states if isinstance(value, Tensor)),
         }
         for owner in {_owner(name, homes) for name in param.names}:
             totals[owner].update(sizes)
     for name, module in measured.root.named_modules():
-        buffers = sum(map(size_of, module.buffers(recurse=False)))
+        buffers = sum(map(bytes_of, module.buffers(recurse=False)))
         totals[_owner(name, homes)]["memory_weights"] += buffers
     return totals
 

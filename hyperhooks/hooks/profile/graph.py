@@ -17,17 +17,17 @@ def operator_nodes(outputs: Iterable[Any]) -> list[Node]:
     return [node for node in nodes if not is_leaf_node(node)]
 
 
-def storage_of(tensor: Tensor) -> tuple[int, int]:
+def memory_of(tensor: Tensor) -> tuple[int, int]:
     """The address and the bytes of the memory that `tensor` keeps alive."""
     plain = local(tensor, wait=False)
     try:
         storage = plain.untyped_storage()
         return storage.data_ptr(), storage.nbytes()
     except RuntimeError:  # sparse tensors and wrapper subclasses have none of their own
-        return id(plain), size_of(plain)
+        return id(plain), bytes_of(plain)
 
 
-def size_of(tensor: Tensor) -> int:
+def bytes_of(tensor: Tensor) -> int:
     """The bytes of this process's part."""
     plain = local(tensor, wait=False)
     return plain.numel() * plain.element_size()

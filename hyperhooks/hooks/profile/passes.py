@@ -13,7 +13,7 @@ from typing import Any
 from hyperhooks._torch.autograd import after_this_backward, held_tensors, next_node_number, node_number
 from hyperhooks.hooks.profile.blocks import Outline
 from hyperhooks.hooks.profile.clock import Clock
-from hyperhooks.hooks.profile.graph import operator_nodes, storage_of
+from hyperhooks.hooks.profile.graph import memory_of, operator_nodes
 
 
 class Part(Enum):
@@ -70,7 +70,7 @@ class Pass:
             section = max(bisect_right(self._first_nodes, node_number(node)) - 1, 0)
             last_nodes[section] = node
             if resident is not None:
-                storages = dict(map(storage_of, held_tensors(node)))
+                storages = dict(map(memory_of, held_tensors(node)))
                 self._costs[self._owners[section]].saved += sum(
                     storages[at] for at in storages.keys() - resident
                 )

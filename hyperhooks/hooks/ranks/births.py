@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -42,6 +41,7 @@ from hyperhooks.events.ranks import (
 )
 from hyperhooks.findings import Finding
 from hyperhooks.hooks.guard import BAD_GRADIENT, BAD_LOSS
+from hyperhooks.hooks.naming import common_module
 from hyperhooks.hooks.nan.wording import IN_BACKWARD, IN_FORWARD, IN_INPUT
 from hyperhooks.hooks.ranks.marks import Guarded, Mark, Marks
 from hyperhooks.tensors.nested import flatten
@@ -51,17 +51,22 @@ _SPREADING = (IN_FORWARD.slug, IN_BACKWARD.slug, BAD_GRADIENT.slug)
 _FAMILY = (IN_INPUT.slug, BAD_LOSS.slug, *_SPREADING)
 _MOST_SENTINELS = 4
 _MOST_CONFERENCES = 3
-# The lowest place wins. Under tensor parallelism a NaN spreads within the pass, so the marks' order decides.
+"""How often the ranks are asked whose NaN it is. Each time may wait for them."""
+# Each rank offers its finding with a place, and the lowest place counts as the birth. Under tensor
+# parallelism a NaN spreads within the pass, so the number of the first bad measurement is added.
 _TRACED, _LOCAL, _LATE = 0, 1, 2**30
 
 
 def _sentinels(root: Root) -> list[Param]:
-    """The first trained parameter of some parts. Nearly any NaN in backward flows down to one of them."""
+    """The parameters whose own gradients are measured before they are reduced.
+
+    They are the first trained ones of some parts: nearly any NaN in backward flows down to one of those.
+    """
     firsts: dict[str, Param] = {}
     for param in root.parameters:
         if param.trainable:
             firsts.setdefault(param.part, param)
-    # An eager model is replayed on each rank, which tells more. This is for where that fails.
+    # One is enough for an eager model, where each rank traces its own NaN and this is only the fallback.
     every = max(1, math.ceil(len(firsts) / (_MOST_SENTINELS if root.compiled else 1)))
     return list(firsts.values())[::every]
 
@@ -244,8 +249,7 @@ def _at_block(mark: Mark, symptom: Finding) -> Finding | None:
         return None
     if mark.edge is None:
         bad = [name for name, flag in zip(mark.names, mark.bad(), strict=True) if flag]
-        block = ".".join(os.path.commonprefix([name.split(".")[:-1] for name in mark.names]))
-        owner = block if block else bad[-1].rpartition(".")[0]
+        owner = common_module(mark.names) or bad[-1].rpartition(".")[0]
         message = (
             f"The first NaN or infinity in backward is in the gradient of {bad[-1]}, before it was reduced."
         )

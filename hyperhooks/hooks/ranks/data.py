@@ -64,7 +64,8 @@ class DataJudge:
                 proven = same_losses and throughout and (last or len(streak) >= 2 * WINDOW)
             if proven:
                 # Equal inputs give different losses through dropout, or because the ranks share the work.
-                by_chance = 2 * sum(own.chance != other.chance for own, other in streak) > len(streak)
+                own_draws = sum(own.random_state != other.random_state for own, other in streak)
+                by_chance = 2 * own_draws > len(streak)
                 divided = self.pair.share_another_group or (field == "inputs" and not by_chance)
                 return self._same_data_finding(streak[0][0].step, divided and not same_losses)
         return None

@@ -19,6 +19,7 @@ from hyperhooks.tensors.samples import differ
 from hyperhooks.tensors.unwrap import is_distributed
 
 Report = dict[str, Any]
+"""The JSON that one rank sends another. `ModelWatch.report` and `Link.send` fill it."""
 
 # Local SGD looks like a fault until its first averaging, so a verdict waits for this many updates.
 _PATIENCE = {"bypassed": 16, "no_sync": 128, "unsynchronised": 128}
@@ -88,7 +89,7 @@ class DriftJudge:
         self._started_apart = np.zeros(len(parameters), bool)
         self._apart = np.zeros(len(parameters), bool)
         self._witnessed: set[int] = set()
-        """The witnesses whose samples have differed."""
+        """Of the few parameters that are sampled on every update, those whose samples have differed."""
         self._agreed_step: int | None = None
         self._parted: tuple[int, int, int] | None = None
         """The step and the update at which they parted, and the first parameter that did."""

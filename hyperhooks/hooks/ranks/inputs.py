@@ -26,8 +26,8 @@ class StepData(NamedTuple):
     batch: int | None
     """None unless the model got all of it: a loop may load the global batch, and take its own slice."""
     loss: float | None
-    chance: int | None
-    """Of torch's random state; None if nothing was drawn since the last step."""
+    random_state: int | None
+    """Of torch's generator; None if nothing was drawn since the last step."""
 
 
 def _random_checksum(device: torch.device) -> int:
@@ -48,7 +48,7 @@ class InputRecorder:
         self._device = torch.device("cpu")
         self._batches: deque[tuple[LoaderPass, SampledFingerprints, torch.Size]] = deque(maxlen=_MOST_CALLS)
         self._feeder: LoaderPass | None = None
-        self._chance: int | None = None
+        self._random_state: int | None = None
 
     def add_batch(self, event: Batch) -> None:
         current = self.loaders.add_batch(event)
@@ -76,9 +76,9 @@ class InputRecorder:
         fed = [(batch, shape) for source, batch, shape in self._batches if source is self._feeder]
         self._batches.clear()
         whole = fed and any(_is_all_of(fed[-1][1], shape) for shape in self._shapes)
-        earlier, self._chance = self._chance, _random_checksum(self._device)
-        chance = None if earlier == self._chance else self._chance
-        return StepData(step, inputs, fed[-1][0].checksum() if whole else None, loss, chance)
+        earlier, self._random_state = self._random_state, _random_checksum(self._device)
+        drawn = None if earlier == self._random_state else self._random_state
+        return StepData(step, inputs, fed[-1][0].checksum() if whole else None, loss, drawn)
 
     def describe(self, with_rows: bool) -> dict[str, Any]:
         first, latest = self.loaders.first, self.loaders.latest

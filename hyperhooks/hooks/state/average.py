@@ -19,8 +19,8 @@ from hyperhooks.events import Event, Hook, Param
 from hyperhooks.events.optimizers import held_by
 from hyperhooks.events.state import Scope
 from hyperhooks.findings import Code, Finding, Severity
+from hyperhooks.hooks.naming import listed
 from hyperhooks.hooks.state.copies import Copy, find_copies
-from hyperhooks.hooks.state.slots import listed
 from hyperhooks.tensors.fingerprints import fingerprints_of, joint_checksum
 from hyperhooks.tensors.samples import Samples
 from hyperhooks.tensors.unwrap import PLAIN_TYPES, dtype_name, local

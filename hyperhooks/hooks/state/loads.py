@@ -24,7 +24,6 @@ class OptimizerLoad:
     shapes: Counter[tuple[int, ...]]
     has_moments: bool
     source: str | None
-    stepped: bool = False
 
     @classmethod
     def of(cls, optimizer: Optimizer, source: str | None = None) -> OptimizerLoad:

@@ -13,10 +13,12 @@ from hyperhooks.collector.context import Context
 from hyperhooks.events import Event, Hook, Mode, Root, RootCall, RunEnd
 from hyperhooks.events.state import StateRead, WeightsLoaded
 from hyperhooks.findings import Code, Finding, Severity
+from hyperhooks.hooks.naming import common_owner, listed, root_fact
 from hyperhooks.hooks.state.renames import Renaming, find_renamings, may_be_meant, nested_keys
-from hyperhooks.hooks.state.slots import Slot, at, common_owner, listed, root_fact, slots_in
+from hyperhooks.hooks.state.slots import Slot, slots_in
 from hyperhooks.tensors.fingerprints import Fingerprint, fingerprints_of
 from hyperhooks.tensors.unwrap import is_lazy, local
+from hyperhooks.trace.parts import at
 
 CHECK = "checkpoint-not-loaded"
 NOT_LOADED = Code(

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from hyperhooks.events import RunState
 from hyperhooks.events.model import is_under
+from hyperhooks.hooks.naming import common_module
 from hyperhooks.hooks.state.holdings import Weight
-from hyperhooks.hooks.state.slots import common_owner
 
 _SAME_SAVE_SECONDS = 300
 
@@ -45,7 +45,7 @@ def _is_whole_part(held: list[Weight], checkpoint: Checkpoint) -> bool:
     def part(weight: Weight) -> tuple[int, str]:
         return weight.model, weight.name.removeprefix(trunk).partition(".")[0]
 
-    trunk = common_owner([w.name + "." for w in checkpoint.weights if w.model == held[0].model] * 2) + "."
+    trunk = common_module(w.name for w in checkpoint.weights if w.model == held[0].model) + "."
     parts = set(map(part, held))
     return all(w in checkpoint.held for w in checkpoint.weights if part(w) in parts)
 

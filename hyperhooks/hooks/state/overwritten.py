@@ -11,10 +11,12 @@ from hyperhooks.collector.context import Context
 from hyperhooks.events import BeforeUpdate, Event, Hook
 from hyperhooks.events.state import StateRead, WeightsLoaded
 from hyperhooks.findings import Code, Severity
-from hyperhooks.hooks.state.slots import Slot, at, common_owner, listed, slots_in
+from hyperhooks.hooks.naming import common_owner, listed
+from hyperhooks.hooks.state.slots import Slot, slots_in
 from hyperhooks.sampling import spread
 from hyperhooks.tensors.samples import Samples
 from hyperhooks.tensors.unwrap import is_lazy
+from hyperhooks.trace.parts import at
 
 CHECK = "loaded-weights-overwritten"
 OVERWRITTEN = Code(CHECK, Severity.WARNING, "training starts from scratch, and not from the checkpoint.")

@@ -58,8 +58,7 @@ class StateHook(Hook):
         return self._chooses is None or any(map(self._chooses, names))
 
     def on_step_start(self, event: StepStart, context: Context) -> None:
-        steps, ranks = self._settings.steps, self._settings.ranks
-        self._active = (steps is None or event.step in steps) and (ranks is None or context.run.rank in ranks)
+        self._active = self._settings.records(event.step, context.run.rank)
         self._seen.clear()
 
     def on_root_call(self, event: RootCall, context: Context) -> None:

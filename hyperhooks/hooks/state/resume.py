@@ -1,4 +1,4 @@
-"""Fingerprints the run at each save, and checks each resume against the save that it comes from."""
+"""Fingerprints the run at each save, and gathers what `resumption.py` needs to judge each resume."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from hyperhooks.collector.context import Context
 from hyperhooks.events import Batch, BeforeUpdate, Event, Hook, RootCall, RunState, StepEnd, StepStart
 from hyperhooks.events.optimizers import held_by
+from hyperhooks.events.source import script_name
 from hyperhooks.events.state import (
     OptimizerLoaded,
     SchedulerMade,
@@ -21,10 +22,10 @@ from hyperhooks.events.state import (
     StateSaved,
     WeightsLoaded,
 )
-from hyperhooks.hooks.state import comeback
+from hyperhooks.hooks.state import restored
 from hyperhooks.hooks.state.loads import Loads, OptimizerLoad
 from hyperhooks.hooks.state.position import DataPosition, batch_checksum
-from hyperhooks.hooks.state.resumption import CHECK, JUMP_STEPS, Resumed, Resumption, script_name
+from hyperhooks.hooks.state.resumption import CHECK, JUMP_STEPS, Resumed, Resumption
 from hyperhooks.hooks.state.saves import Earlier, Saves
 from hyperhooks.hooks.state.schedulers import Schedulers
 from hyperhooks.hooks.state.slots import Slot, slots_in
@@ -137,7 +138,7 @@ class ResumeHook(Hook):
         origin = self._saves.find(states)
         saved = origin.snapshot.optimizers if origin else []
         optimizers = [
-            Resumed(weakref.ref(own), state, OptimizerLoad.of(own), comeback.counterpart(state, saved))
+            Resumed(weakref.ref(own), state, OptimizerLoad.of(own), restored.counterpart(state, saved))
             for own, state in zip(fresh, states, strict=True)
         ]
         self._resumption = Resumption(loads, origin, optimizers, trainer_step if loads.read or origin else 0)
@@ -216,7 +217,7 @@ class ResumeHook(Hook):
                 resumption.losses.append(event.loss)
         if resumption is None:
             return
-        if len(resumption.losses) < JUMP_STEPS and resumption.loss().status == comeback.LOST:
+        if len(resumption.losses) < JUMP_STEPS and resumption.loss().status == restored.LOST:
             return
         waiting = [own for own in resumption.optimizers if not own.updated and own.optimizer() is not None]
         catching_up = [own for own in resumption.optimizers if self._may_catch_up(own, resumption.loads)]
@@ -233,7 +234,7 @@ class ResumeHook(Hook):
         if now is None or now.position != before.position:
             own.scheduler_moved, own.caught_up = True, now is not None and now.position > target
             return False
-        return own.updated and (own.saved is None or comeback.rate_is_back(own.state, own.saved))
+        return own.updated and (own.saved is None or restored.rate_is_back(own.state, own.saved))
 
     def _conclude(self, context: Context) -> None:
         resumption, self._resumption = self._resumption, None

@@ -1,9 +1,8 @@
-"""One resume, from the loads before it until its verdict."""
+"""Judges one resume: whether the script means to go on, and what it has lost if so."""
 
 from __future__ import annotations
 
 import os
-import sys
 import weakref
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -12,12 +11,14 @@ from itertools import islice
 from torch.optim import Optimizer
 
 from hyperhooks.events import Root
+from hyperhooks.events.source import script_name
 from hyperhooks.findings import Code, Finding, Severity
-from hyperhooks.hooks.state import comeback
-from hyperhooks.hooks.state.comeback import BACK, CHANGED, LOST, UNKNOWN, Outcome
+from hyperhooks.hooks.naming import common_owner, listed, root_fact
+from hyperhooks.hooks.state import restored
 from hyperhooks.hooks.state.loads import Loads, OptimizerLoad
-from hyperhooks.hooks.state.slots import at, common_owner, listed, root_fact
+from hyperhooks.hooks.state.restored import BACK, CHANGED, LOST, UNKNOWN, Outcome
 from hyperhooks.hooks.state.snapshots import OptimizerState, Origin, Position
+from hyperhooks.trace.parts import at
 
 CHECK = "resume-mismatch"
 MISMATCH = Code(
@@ -38,12 +39,8 @@ _FIXES = {
 _FIX_STALE = "save the trained weights as they are at that moment, not a copy from earlier"
 _FAULTS_OF_A_SAVE = ("trained-but-not-saved", "untrained-weights-used")
 JUMP_STEPS = 3
-"""One high loss may be a hard batch."""
+"""How many losses must be high after a load, since a single one may be a hard batch."""
 _ORDER = (BACK, UNKNOWN, CHANGED, LOST)
-
-
-def script_name() -> str:
-    return os.path.basename(sys.argv[0]) if sys.argv else ""
 
 
 @dataclass
@@ -78,14 +75,14 @@ class Resumption:
     """Those of its first steps."""
 
     def loss(self) -> Outcome:
-        return comeback.loss(self.losses, self.origin.snapshot) if self.origin else Outcome(UNKNOWN)
+        return restored.loss(self.losses, self.origin.snapshot) if self.origin else Outcome(UNKNOWN)
 
     def _has_same_data(self) -> bool:
         now, saved = self.position, self.origin.snapshot.position if self.origin else Position()
         known = {saved.opening, saved.first_opening, saved.first_input} - {0}
         return not known.isdisjoint((now.opening, now.next_input))
 
-    def _is_sequel(self, own: Resumed) -> bool:
+    def _is_same_training(self, own: Resumed) -> bool:
         """Whether the same script trains the same parameters in the same way as an earlier launch."""
         origin, saved, now = self.origin, own.saved, own.state
         if origin is None or origin.run is None or saved is None:
@@ -121,23 +118,24 @@ class Resumption:
         fellows = (other for other in self.optimizers if saved and other.saved and other.updated)
         if self._was_restored(own) or any(map(self._was_restored, islice(fellows, 8))):
             return True
-        if self.origin is None or saved is None or not self._is_sequel(own):
+        if self.origin is None or saved is None or not self._is_same_training(own):
             return False
         snapshot = self.origin.snapshot
-        mid_pass = comeback.is_mid_pass(snapshot.position)
-        if mid_pass and comeback.data(self.position, snapshot.position).status == BACK:
+        mid_pass = restored.is_mid_pass(snapshot.position)
+        if mid_pass and restored.data(self.position, snapshot.position).status == BACK:
             return True
         return (snapshot.holds_moments or not saved.has_moments) and not self.origin.finished
 
-    def _counts_on(self, own: Resumed) -> bool:
+    def _continues_count(self, own: Resumed) -> bool:
         """With no moments to load, the step in the file is a hint. It numbers steps, and grades nothing."""
-        if self.origin is None or own.saved is None or own.saved.has_moments or not self._is_sequel(own):
+        saved = own.saved
+        if self.origin is None or saved is None or saved.has_moments or not self._is_same_training(own):
             return False
-        return own.saved.kind == own.state.kind and abs(self.loads.step - self.origin.snapshot.step) <= 1
+        return saved.kind == own.state.kind and abs(self.loads.step - self.origin.snapshot.step) <= 1
 
     def next_step(self, counted: int) -> int:
         """`counted` is the count in the optimizers' state, which lacks skipped steps."""
-        if not any(self.goes_on(own) or self._counts_on(own) for own in self.optimizers):
+        if not any(self.goes_on(own) or self._continues_count(own) for own in self.optimizers):
             return counted
         if self.origin is not None and self.origin.snapshot.on_every_rank:
             return self.origin.snapshot.step
@@ -153,8 +151,8 @@ class Resumption:
             )
             return Outcome(LOST, text, names)
         if own.saved is not None and self.origin is not None:
-            outcome = comeback.moments(
-                comeback.pair_up(own.state, own.saved), self.origin.snapshot.optimizers
+            outcome = restored.moments(
+                restored.pair_up(own.state, own.saved), self.origin.snapshot.optimizers
             )
             if outcome.status == LOST and not (own.state.has_moments or self.origin.snapshot.holds_moments):
                 return replace(outcome, text=f"{outcome.text} The checkpoint does not hold them.")
@@ -173,7 +171,7 @@ class Resumption:
         if own.caught_up or own.has_unseen_scheduler:
             return Outcome(BACK if own.caught_up else UNKNOWN)
         if own.saved is not None:
-            return comeback.schedule(own.state, own.saved)
+            return restored.schedule(own.state, own.saved)
         schedule, position = own.state.schedule, self.loads.schedule
         if schedule is not None and schedule.position == 0 < position:
             text = f"The learning-rate schedule is at 0, and the checkpoint has it at {position:,}."
@@ -183,7 +181,7 @@ class Resumption:
     def _data(self) -> Outcome:
         if self.origin is None or not self.origin.same_rank:
             return Outcome(UNKNOWN)
-        outcome = comeback.data(self.position, self.origin.snapshot.position)
+        outcome = restored.data(self.position, self.origin.snapshot.position)
         # Within a launch, a load goes back to a good state and then on with the data at hand.
         return replace(outcome, status=CHANGED) if outcome.status == LOST and not self.origin.run else outcome
 
@@ -196,11 +194,11 @@ class Resumption:
         return Outcome(CHANGED, f"The count of steps is {self.step:,}, and was {saved:,}.")
 
     def outcomes(self, own: Resumed) -> dict[str, Outcome]:
-        pairs = comeback.pair_up(own.state, own.saved) if own.saved else []
+        pairs = restored.pair_up(own.state, own.saved) if own.saved else []
         # Where this launch saved only some of the weights, that is the fault, and it has its own finding.
         partial = self.origin and not self.origin.run and len(own.never_loaded) < len(pairs)
         found = {
-            "weights": comeback.weights(pairs, () if partial else own.never_loaded),
+            "weights": restored.weights(pairs, () if partial else own.never_loaded),
             "moments": self._moments(own, [parameter.name for parameter in own.state.parameters]),
             "schedule": self._schedule(own),
             "data": self._data(),
@@ -218,10 +216,9 @@ class Resumption:
 
     def _same_recipe(self, own: Resumed) -> bool:
         saved, now = own.saved, own.state
-        return saved is not None and (saved.recipe, len(saved.parameters)) == (
-            now.recipe,
-            len(now.parameters),
-        )
+        if saved is None:
+            return False
+        return saved.recipe == now.recipe and len(saved.parameters) == len(now.parameters)
 
     def verdict(self) -> Finding | None:
         """None if there is no sign of a resume, and no known save behind the weights."""

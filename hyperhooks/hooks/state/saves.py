@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from hyperhooks.collector.context import Context
-from hyperhooks.hooks.state.snapshots import OptimizerState, Origin, Snapshot, marks
+from hyperhooks.hooks.state.snapshots import OptimizerState, Origin, Snapshot, search_keys
 
 INDEX_NOTE = "checkpoints"
 KEPT = 64
@@ -31,7 +31,7 @@ def _as_json(snapshot: Snapshot) -> dict[str, Any]:
 
 
 class Candidate(NamedTuple):
-    marks: Sequence[int]
+    search_keys: Sequence[int]
     read: Callable[[], Origin | None]
 
 
@@ -51,11 +51,11 @@ class Saves:
     def add(self, snapshot: Snapshot) -> None:
         place, self._count = self._count % KEPT, self._count + 1
         self._index.pop(place, None)
-        self._index[place] = {"note": place, "step": snapshot.step, "marks": marks(snapshot.optimizers)}
+        self._index[place] = {"note": place, "step": snapshot.step, "marks": search_keys(snapshot.optimizers)}
         self.last = self._kept[place] = snapshot
 
     def store_last(self, context: Context, at_once: bool) -> None:
-        """`at_once`, since a job is often killed right after it has saved."""
+        """With `at_once` it is on disk on return, since a job is often killed right after it has saved."""
         assert self.last is not None
         context.note(note_name((self._count - 1) % KEPT), _as_json(self.last))
         context.note(INDEX_NOTE, list(self._index.values()))
@@ -73,14 +73,12 @@ class Saves:
         moments = {parameter.moments for parameter in parameters if parameter.moments}
         best: tuple[int, Candidate] | None = None
         for candidate in self._candidates():
-            by_weights, by_moments = (
-                len(weights.intersection(candidate.marks)),
-                len(moments.intersection(candidate.marks)),
-            )
+            by_weights = len(weights.intersection(candidate.search_keys))
+            by_moments = len(moments.intersection(candidate.search_keys))
             # A few equal weights may be some that never move.
-            if by_moments or 4 * by_weights > len(candidate.marks):
+            if by_moments or 4 * by_weights > len(candidate.search_keys):
                 if best is None or by_weights + by_moments > best[0]:
                     best = by_weights + by_moments, candidate
-                if by_weights + by_moments == len(candidate.marks):
+                if by_weights + by_moments == len(candidate.search_keys):
                     break
         return None if best is None else best[1].read()

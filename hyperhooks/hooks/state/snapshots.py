@@ -101,7 +101,7 @@ class Origin:
     same_rank: bool = True
 
 
-def marks(optimizers: Iterable[OptimizerState]) -> list[int]:
+def search_keys(optimizers: Iterable[OptimizerState]) -> list[int]:
     """A few checksums by which a save is found again. The lowest, so that order does not matter."""
     parameters = [parameter for optimizer in optimizers for parameter in optimizer.parameters]
     weights = sorted({parameter.weights for parameter in parameters if parameter.distinct})
@@ -120,9 +120,11 @@ def moments_of(optimizer: Optimizer, tensor: Tensor) -> list[Tensor]:
 
 
 def _plain(value: Any, depth: int = 0) -> Any:
-    """What is the same in the next launch of a setting, also of one that is a function."""
-    if isinstance(value, (int, float, str)) or depth > 3:
-        return value if depth <= 3 else None
+    """A setting as data that the next launch will find again, even if the setting is a function."""
+    if depth > 3:
+        return None
+    if isinstance(value, (int, float, str)):
+        return value
     if isinstance(value, (list, tuple)):
         return [_plain(item, depth + 1) for item in value[:16]]
     if isinstance(value, functools.partial):

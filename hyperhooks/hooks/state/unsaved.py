@@ -17,11 +17,13 @@ from hyperhooks.events.model import unwrap
 from hyperhooks.events.optimizers import held_by
 from hyperhooks.events.state import Entry, Scope, StateSaved
 from hyperhooks.findings import Code, Finding, Severity
+from hyperhooks.hooks.naming import common_owner, listed
 from hyperhooks.hooks.state.holdings import UpdateSpan, Weight, find_holdings
 from hyperhooks.hooks.state.omissions import Checkpoint, excuses, full_name
-from hyperhooks.hooks.state.slots import Slot, at, common_owner, listed
+from hyperhooks.hooks.state.slots import Slot
 from hyperhooks.tensors.fingerprints import fingerprints_of
 from hyperhooks.tensors.unwrap import is_lazy
+from hyperhooks.trace.parts import at
 
 CHECK = "trained-but-not-saved"
 NOT_SAVED = Code(CHECK, Severity.WARNING, "after a reload, this part is back at its initial weights.")
@@ -180,7 +182,7 @@ class UnsavedHook(Hook):
         checkpoint, self._open = self._open, None
         if checkpoint is None:
             return None
-        if self.checks:  # it stands only if no later word replaces it
+        if self.checks:  # a pass or a finding for this checkpoint replaces this
             context.blind("no saved file has trained parameters in a form that could be recognised", CHECK)
         if checkpoint.evidence < 2 or not any(w.trained for w in checkpoint.weights):
             return None

@@ -1,4 +1,4 @@
-"""What is evaluated or saved after the last update must have been trained. An idle average has not."""
+"""Weights that are evaluated or saved after the last update, but are still those from before training."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from hyperhooks.events import BeforeUpdate, Event, Hook, Mode, Param, Root, Root
 from hyperhooks.events.source import source_line
 from hyperhooks.events.state import StateSaved
 from hyperhooks.findings import Code, Finding, Severity
-from hyperhooks.hooks.state.slots import at
 from hyperhooks.sampling import spread
 from hyperhooks.tensors.samples import Samples
+from hyperhooks.trace.parts import at
 
 CHECK = "untrained-weights-used"
 UNTRAINED = Code(
@@ -31,7 +31,7 @@ _WITNESSES, _SAMPLE = 3, 64
 _FEWEST_UPDATES, _UPDATES_OF_A_SLOW_AVERAGE = 16, 128
 _MOST_ENTRIES, _MOST_USES = 32, 16
 _NEAR = 0.05
-"""Of the way that training has moved the weights."""
+"""Weights count as untrained up to this share of the distance that training has moved them."""
 
 
 class _Use(NamedTuple):
@@ -49,6 +49,7 @@ class _Use(NamedTuple):
 @dataclass
 class _Training:
     witnesses: list[Param]
+    """The few matrices that are sampled."""
     start: Samples
     moved: Samples | None = None
     updates: int = 0

@@ -13,7 +13,7 @@ from hyperhooks.wiring.features import Setup
 def hooks(setup: Setup) -> list[Hook]:
     if not setup.has("profile"):
         return []
-    from hyperhooks.hooks.profile import ProfileHook
+    from hyperhooks.hooks.profile.hook import ProfileHook
 
     def announce(obstacle: str | None) -> None:
         run = setup.collector.path
@@ -22,7 +22,7 @@ def hooks(setup: Setup) -> list[Hook]:
         if obstacle:
             tell(f"hyperhooks: no layer profile was written: {obstacle}")
             return
-        file = run / paths.rank_folder(0) / paths.NOTES / paths.file_name("profile", paths.NOTE_SUFFIX)
+        file = run / paths.rank_folder(0) / paths.note_file("profile")
         command = f"hyperhooks plan pipeline {shlex.quote(str(file))} -s STAGES -mb MICRO_BATCHES -mem MB"
         tell(f"hyperhooks: the layer profile is measured. Plan with it:\n  {command}")
 

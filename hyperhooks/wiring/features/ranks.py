@@ -1,4 +1,4 @@
-"""Looks out for a process group, which mostly starts after hyperhooks does."""
+"""Adds the checks of several ranks once there is a process group, which mostly starts after hyperhooks."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from hyperhooks.wiring.job import Job
 
 
-class Lookout(Hook):
+class GroupWatcher(Hook):
     def __init__(self, setup: Setup) -> None:
         self.defaults = False
         self._setup = setup
@@ -41,11 +41,11 @@ class Lookout(Hook):
             self._job.forget_spreads()
 
 
-_lookouts: WeakValueDictionary[int, Lookout] = WeakValueDictionary()
+_watchers: WeakValueDictionary[int, GroupWatcher] = WeakValueDictionary()
 
 
 def hooks(setup: Setup) -> list[Hook]:
-    # A later `attach` may add the default hooks to a run that has its lookout already.
-    lookout = _lookouts[id(setup.runtime)] = _lookouts.get(id(setup.runtime)) or Lookout(setup)
-    lookout.defaults |= setup.defaults
-    return [lookout] if setup.first else []
+    # A later `attach` may add the default hooks to a run that has its watcher already.
+    watcher = _watchers[id(setup.runtime)] = _watchers.get(id(setup.runtime)) or GroupWatcher(setup)
+    watcher.defaults |= setup.defaults
+    return [watcher] if setup.first else []

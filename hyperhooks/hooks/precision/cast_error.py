@@ -16,7 +16,7 @@ FP8_OF_OPERAND = {
 
 
 @dataclass(frozen=True)
-class Loss:
+class CastError:
     scale: float
     """With one scale for each row, the smallest."""
     flushed: float
@@ -28,7 +28,7 @@ class Loss:
     """The share of the non-zero rows, or of columns if that is larger, that lose half their energy."""
 
     @classmethod
-    def of(cls, figures: list[float]) -> Loss:
+    def of(cls, figures: list[float]) -> CastError:
         scale, flushed, saturated, noise_share, rows_lost = figures
         # 150 dB is beyond float32's own precision, and stands for a cast that loses nothing.
         return cls(scale, flushed, saturated, -10 * math.log10(max(noise_share, 1e-15)), rows_lost)
@@ -40,7 +40,7 @@ class Loss:
 
 
 def measure_cast(original: Tensor, scale: Tensor, result: Tensor, by_columns_too: bool) -> Tensor:
-    """The figures of `Loss.of`, where `result` is `original * scale` in a small format."""
+    """The figures of `CastError.of`, where `result` is `original * scale` in a small format."""
     limit = torch.finfo(result.dtype).max
     scaled = original.float() * scale
     # Relative to the largest value, so that no square overflows.

@@ -1,4 +1,4 @@
-"""Says what came back in a resume and what did not. These are decisions on fingerprints alone."""
+"""Whether a resume has restored the weights, moments, schedule, data and loss, judged by fingerprints."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from hyperhooks.hooks.state.slots import listed
+from hyperhooks.hooks.naming import listed
 from hyperhooks.hooks.state.snapshots import OptimizerState, Parameter, Position, Snapshot
 
 BACK, CHANGED, LOST, UNKNOWN = "back", "changed", "lost", "unknown"
