@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
 
 from hyperhooks.collector.context import Context
-from hyperhooks.events import BeforeUpdate, Event, Hook
+from hyperhooks.events import BeforeUpdate, Event, Hook, Mode, RootCall
 from hyperhooks.events.state import StateRead, WeightsLoaded
-from hyperhooks.findings import Code, Severity
+from hyperhooks.findings import Code, Finding, Severity
 from hyperhooks.hooks.naming import common_owner, listed
 from hyperhooks.hooks.state.slots import Slot, slots_in
 from hyperhooks.sampling import spread
@@ -23,11 +23,13 @@ OVERWRITTEN = Code(CHECK, Severity.WARNING, "training starts from scratch, and n
 _WITNESSES, _SAMPLE, _MOST_LOADS = 8, 128, 8
 
 
-class _Load(NamedTuple):
+@dataclass(eq=False)
+class _Load:
     model: str
     source: str | None
     forms: dict[Slot, object]
     samples: Samples
+    was_run: bool = False
 
 
 def _form(tensor: Tensor | None) -> object:
@@ -39,6 +41,7 @@ def _form(tensor: Tensor | None) -> object:
 
 class OverwrittenHook(Hook):
     checks = (CHECK,)
+    modes = (Mode.TRAIN, Mode.EVAL)
 
     def __init__(self) -> None:
         self._loads: list[_Load] = []
@@ -63,22 +66,36 @@ class OverwrittenHook(Hook):
             samples = Samples([loaded[slot] for slot in slots], _SAMPLE)
             self._loads.append(_Load(type(event.module).__name__, event.source, forms, samples))
 
+    def on_root_call(self, event: RootCall, context: Context) -> None:
+        """A trained model that runs with a load's values has had its use of them.
+
+        Cross-validation loads the best weights, scores them, and initialises the model for the next fold.
+        """
+        root = event.call.root
+        for load in list(self._loads) if root.trained else ():
+            if not load.was_run and all(slot.owner_id in root.nodes for slot in load.forms):
+                load.was_run = True
+                if _judge(load, context) is None:
+                    self._loads.remove(load)
+
     def on_before_update(self, event: BeforeUpdate, context: Context) -> None:
         loads, self._loads, self._has_read = self._loads, [], False
         for load in loads:
-            _judge(load, context)
+            if finding := _judge(load, context):
+                context.report(finding)
 
     def on_run_end(self, event: Event, context: Context) -> None:
         context.skip("no model that trained had two or more matrices loaded from a file before an update")
 
 
-def _judge(load: _Load, context: Context) -> None:
+def _judge(load: _Load, context: Context) -> Finding | None:
+    """The check passes only if the loaded values could be compared."""
     names = [slot.name_in(context.run.roots) for slot in load.forms]
     if not all(names):
-        return  # not a model that this run uses
+        return None  # not a model that this run uses
     if any(_form(slot.tensor) != form for slot, form in load.forms.items()):
         context.blind("the weights were sharded or laid out anew after the load, and so cannot be compared")
-        return
+        return None
     now = Samples([slot.tensor for slot in load.forms], _SAMPLE).values()
     pairs = zip(names, load.samples.values(), now, strict=True)
     # A cast, pruning or added noise leaves the values pointing the same way. A new head is no fault.
@@ -87,13 +104,12 @@ def _judge(load: _Load, context: Context) -> None:
         for name, old, new in pairs
         if len(old) == len(new) >= 16 and np.isfinite(old).all() and np.ptp(old)
     }
+    if len(kept) >= 2:
+        context.passed()
     replaced = [name for name, is_kept in kept.items() if not is_kept]
-    if len(kept) < 2:
-        return  # too few matrices have values that could be known again
-    context.passed()
     if len(replaced) < max(2, 0.75 * len(kept)):
-        return
-    finding = OVERWRITTEN.finding(
+        return None
+    return OVERWRITTEN.finding(
         f"{load.model} was loaded{at(load.source)}, but before the first update its weights were replaced: "
         f"{len(replaced)} of {len(kept)} sampled matrices have nothing left of the loaded values.\n"
         f"They are {listed(replaced)}.",
@@ -102,4 +118,3 @@ def _judge(load: _Load, context: Context) -> None:
         facts={"source": load.source, "parameters": replaced},
         remediation="initialise the model before the load, or initialise only its new parts.",
     )
-    context.report(finding)

@@ -138,7 +138,13 @@ class ResumeHook(Hook):
         origin = self._saves.find(states)
         saved = origin.snapshot.optimizers if origin else []
         optimizers = [
-            Resumed(weakref.ref(own), state, OptimizerLoad.of(own), restored.counterpart(state, saved))
+            Resumed(
+                weakref.ref(own),
+                state,
+                OptimizerLoad.of(own),
+                restored.counterpart(state, saved),
+                had_stepped=bool(self._run.optimizers[own].updates),
+            )
             for own, state in zip(fresh, states, strict=True)
         ]
         self._resumption = Resumption(loads, origin, optimizers, trainer_step if loads.read or origin else 0)

@@ -51,6 +51,8 @@ class Resumed:
     state: OptimizerState
     holdings: OptimizerLoad
     saved: OptimizerState | None = None
+    had_stepped: bool = False
+    """Whether it had made updates in this launch before the loads."""
     updated: bool = False
     keeps_moments: bool = False
     never_loaded: Collection[str] = ()
@@ -143,6 +145,11 @@ class Resumption:
         skipped_some = self.loads.scaler and counted < stated <= counted * 1.05 + 32
         return stated if skipped_some or not counted else counted
 
+    def _was_reset(self, own: Resumed) -> bool:
+        """Whether a running optimizer was handed an empty state, as after a search for the learning rate."""
+        from_checkpoint = self.loads.moments or (self.loads.read and self.origin is not None)
+        return own.had_stepped and own.keeps_moments and not (own.state.has_moments or from_checkpoint)
+
     def _moments(self, own: Resumed, names: list[str]) -> Outcome:
         if own.keeps_moments and (unused := self._unused_load(own)):
             text = (
@@ -150,6 +157,10 @@ class Resumption:
                 f"does, and its moments of {listed(names)} start from zero."
             )
             return Outcome(LOST, text, names)
+        if self._was_reset(own):
+            return Outcome(
+                CHANGED, f"The script has reset the optimizer's moments of {listed(names)}.", names
+            )
         if own.saved is not None and self.origin is not None:
             outcome = restored.moments(
                 restored.pair_up(own.state, own.saved), self.origin.snapshot.optimizers

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from hyperhooks.events.optimizers import held_by
 from hyperhooks.events.source import is_library
+from hyperhooks.objects import attributes
 from hyperhooks.tensors.fingerprints import fingerprints_of, joint_checksum
 
 _COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})
@@ -129,9 +130,11 @@ def _plain(value: Any, depth: int = 0) -> Any:
         return [_plain(item, depth + 1) for item in value[:16]]
     if isinstance(value, functools.partial):
         return _plain([value.func, value.args, list(value.keywords.values())], depth)
-    if not isinstance(value, FunctionType):
-        return None
-    return value.__qualname__ if is_library(value.__code__.co_filename) else _numbers_used_by(value)
+    if isinstance(value, FunctionType):
+        return value.__qualname__ if is_library(value.__code__.co_filename) else _numbers_used_by(value)
+    # A schedule may be an object that is called, with the step to start from among its attributes.
+    own = attributes(value).values() if callable(value) else ()
+    return [number for number in own if type(number) in (int, float)] or None
 
 
 def _numbers_used_by(function: FunctionType) -> list[float]:

@@ -77,6 +77,8 @@ class UntrainedHook(Hook):
         if not event.parameters:
             return
         root = event.parameters[0].root
+        for other in self._trainings.values():
+            other.uses.pop(root, None)  # a model with the same seed was scored before its own training
         if (training := self._trainings.get(root)) is None:
             fed = [p for p in event.parameters if p.root is root and p.gradient is not None]
             witnesses = spread([p for p in fed if p.tensor is not None and p.tensor.dim() > 1], _WITNESSES)

@@ -151,3 +151,47 @@ def test_a_resume_from_stale_weights_gives_one_alarm_that_says_so(same_model, tm
 
     (alarm,) = [finding for finding in watch(script, tmp_path).findings if finding.is_alarm]
     assert alarm.code == "resume-mismatch" and "not those that training had at the save" in alarm.message
+
+
+@pytest.mark.parametrize(("scores_first", "severities"), [(True, []), (False, ["warning"])])
+def test_a_fold_may_score_its_best_weights_and_then_start_again(scores_first, severities, tmp_path):
+    def script(folder):
+        model = net()
+        fit(model)
+        torch.save(model.state_dict(), folder / "best.pt")
+        model.load_state_dict(torch.load(folder / "best.pt"))
+        evaluate(*[model] * scores_first)
+        for tensor in model.parameters():
+            nn.init.normal_(tensor, std=0.1)
+        evaluate(model)
+        fit(model.train())
+
+    assert graded(watch(script, tmp_path), "loaded-weights-overwritten") == severities
+
+
+@pytest.mark.parametrize("through_a_file", [True, False])
+def test_a_search_for_the_rate_may_put_the_optimizer_back(through_a_file, tmp_path):
+    def script(folder):
+        model = net()
+        optimizer = adam(model)
+        start = copy.deepcopy([model.state_dict(), optimizer.state_dict()])
+        torch.save(start, folder / "start.pt")
+        rising = torch.optim.lr_scheduler.ExponentialLR(optimizer, 1.05)
+        fit(model, optimizer, 5, rising.step)
+        weights, state = torch.load(folder / "start.pt") if through_a_file else start
+        model.load_state_dict(weights)
+        optimizer.load_state_dict(state)
+        fit(model, optimizer)
+
+    assert graded(watch(script, tmp_path), "resume-mismatch") == []
+
+
+def test_a_model_with_the_same_seed_may_be_scored_before_its_own_training(tmp_path):
+    def script(_):
+        first = net()
+        fit(first, steps=20)
+        second = net()
+        evaluate(second)
+        fit(second.train())
+
+    assert graded(watch(script, tmp_path), UNTRAINED) == []

@@ -178,6 +178,22 @@ def test_a_schedule_is_known_again_under_another_name(tmp_path):
     assert_named(run, CODE, "schedule")
 
 
+@pytest.mark.parametrize("start", [0, 5])
+def test_a_schedule_that_is_an_object_may_be_told_where_to_start(start, tmp_path):
+    class Decay:
+        def __init__(self, start):
+            self.start = start
+
+        def __call__(self, step):
+            return 1 - (self.start + step) / 20
+
+    def second(folder):
+        go_on(*resume(folder, "model optimizer", schedule=lambda o: LambdaLR(o, Decay(start))))
+
+    run = launches(tmp_path, second, False, lambda f: save(f, schedule=lambda o: LambdaLR(o, Decay(0))))
+    assert [finding.code for finding in alarms(run)] == [CODE] * (start == 0)
+
+
 def test_a_schedule_with_no_memory_needs_no_state(tmp_path):
     def decay(optimizer):
         return ExponentialLR(optimizer, 0.9)
