@@ -142,7 +142,7 @@ def events_page() -> Iterator[str]:
     yield members(Context, "report passed skip blind measure record series note sleep replay")
     yield "## Events"
     yield "Every event has `step`, `mode`, and `micro`, which counts the step's finished backward passes."
-    yield "Tensors in events are the run's own. Do not change them, and do not keep them past the step."
+    yield "Hooks share an event, and its tensors are the run's own. Change neither, and keep no tensor."
     exported = [kind for kind in vars(events).values() if isinstance(kind, type) and hasattr(kind, "handler")]
     for kind in sorted(
         [*exported, Operator, Compilation, GraphBreak, TrainerLog], key=lambda kind: kind.handler

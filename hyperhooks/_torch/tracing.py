@@ -54,7 +54,15 @@ def is_compiling() -> bool:
     return _is_compiling()
 
 
-setattr(is_compiling, declare("torch._torchdynamo_inline").rpartition(".")[2], lambda: True)
+@never_compiled
+def is_dynamo_tracing() -> bool:
+    """The cheapest question, for code that every module call runs. It does not tell of `torch.export`."""
+    return False
+
+
+_AS_DYNAMO_SEES_IT = declare("torch._torchdynamo_inline").rpartition(".")[2]
+setattr(is_compiling, _AS_DYNAMO_SEES_IT, lambda: True)
+setattr(is_dynamo_tracing, _AS_DYNAMO_SEES_IT, lambda: True)
 
 frame_callback = query(f"{_FRAMES}.get_eval_frame_callback", lambda: None)
 """Not None between the graphs of a compiled region."""

@@ -5,7 +5,8 @@ from __future__ import annotations
 import ctypes
 import zlib
 from collections import defaultdict
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -31,62 +32,58 @@ def _may_draw(operator: str) -> bool:
     return not overloads or any(torch.Tag.nondeterministic_seeded in overload.tags for overload in overloads)
 
 
+@cache
+def _first_bytes(size: int) -> Any:
+    return ctypes.c_char * min(size, _STATE_BYTES)
+
+
 class Batches:
     """Those of one step."""
 
     def __init__(self) -> None:
+        self.have_tokens = False
         self._call: object = None
         self._device = _CPU
         self._current: list[Tokens] = []
         self._of_micro: defaultdict[int, list[Tokens]] = defaultdict(list)
         self._of_output: dict[RowKey, list[Tokens]] = {}
-        self._random = (-1, 0)
+        self._read_state: Callable[[], Tensor] = torch.default_generator.get_state
+        self._read_at, self._random = -1, 0
         self._recomputation: Recomputation | None = None
 
     def begin(self, event: RootCall) -> None:
         if event.call is not self._call:
             self._call, self._current = event.call, tokens_of(event.fields)
             self._of_micro[event.micro] += self._current
+            self.have_tokens |= bool(self._current)
             weights = (param.tensor for param in event.call.root.parameters)
             self._device = next((weight.device for weight in weights if weight is not None), self._device)
+            on_device = self._device.type in _DEVICES_WITH_HOST_STATE
+            self._read_state = (
+                partial(random_state, self._device) if on_device else torch.default_generator.get_state
+            )
 
-    def describe(
-        self,
-        tensor: Tensor,
-        key: RowKey,
-        event_order: int,
-        operator: str | None,
-        recomputation: Recomputation | None,
-    ) -> tuple[int, Unpadded | None, int]:
-        """The fields `padding`, `unpadded` and `random` of its row."""
+    def padding_of(self, tensor: Tensor, key: RowKey, operator: str | None) -> tuple[int, Unpadded | None]:
+        """The fields `padding` and `unpadded` of an activation's row, or of its gradient's."""
         root, name, kind, micro, call, slot = key
-        if kind == "grad":
-            return Padding.UNRELATED, None, self._random_state(event_order, None, None)
         if kind == "grad_output":
             batches = self._of_output.get((root, name, "output", micro, call, slot), self._of_micro[micro])
-            random = 0
-        else:
-            batches = self._current
-            if batches:
-                self._of_output[key] = batches
-            random = self._random_state(event_order, operator, recomputation)
+        elif batches := self._current:
+            self._of_output[key] = batches
         if not batches:
-            return Padding.UNRELATED, None, random
-        return *measure_tokens(tensor, batches, slot == "labels", operator is not None), random
+            return Padding.UNRELATED, None
+        return measure_tokens(tensor, batches, slot == "labels", operator is not None)
 
-    def _random_state(
+    def random_state(
         self, event_order: int, operator: str | None, recomputation: Recomputation | None
     ) -> int:
-        may_have_drawn = operator is None or _may_draw(operator) or recomputation is not self._recomputation
-        if self._random[0] != event_order and may_have_drawn:
-            self._random, self._recomputation = (event_order, self._fingerprint(recomputation)), recomputation
-        return self._random[1]
-
-    def _fingerprint(self, recomputation: Recomputation | None) -> int:
-        device = self._device
-        if recomputation is not None and device in recomputation.generators:
-            state = recomputation.generators[device].get_state()
-        else:
-            state = random_state(device if device.type in _DEVICES_WITH_HOST_STATE else _CPU)
-        # By address, since `numpy()` would double what this costs for every module.
-        return zlib.crc32(ctypes.string_at(state.data_ptr(), min(state.numel(), _STATE_BYTES))) + 1
+        """The field `random`. It is read at most once for each event."""
+        if event_order != self._read_at and (
+            operator is None or _may_draw(operator) or recomputation is not self._recomputation
+        ):
+            self._read_at, self._recomputation = event_order, recomputation
+            own = None if recomputation is None else recomputation.generators.get(self._device)
+            state = self._read_state() if own is None else own.get_state()
+            # By address, since `numpy()` would double what this costs for every module.
+            self._random = zlib.crc32(_first_bytes(state.numel()).from_address(state.data_ptr())) + 1
+        return self._random

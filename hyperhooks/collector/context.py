@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from itertools import count, repeat
 from typing import TYPE_CHECKING, Any, Protocol
 
 from hyperhooks._torch import Unavailable
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from hyperhooks.tensors.shards import FlatPiece
 
 _PER_SAMPLE_KINDS = frozenset({"input", "output", "grad_output"})
-_BATCH_KINDS = _PER_SAMPLE_KINDS | {"grad"}
+_RANDOM_KINDS = frozenset({"input", "output", "grad"})
 _NO_BATCH: tuple[int, Unpadded | None, int] = (0, None, 0)
 _new_row = tuple.__new__  # a third of the cost of calling Row, and this runs for every tensor
 
@@ -130,48 +131,61 @@ class Context:
         """Add a row to the statistics table; without `read`, only its name, shape and dtype."""
         rows = self._rows
         key = (root, name, kind, micro, call, slot)
-        earlier = rows.held.get(key)
-        if (
-            earlier is not None
-            and earlier.order >= rows.event_order
-            and (earlier.packed is not None or not read)
-        ):
-            row = earlier._replace(source=source or earlier.source, values=values or earlier.values)
+        if key in rows.held:
+            row = rows.held[key]
+            if row.order >= rows.event_order and (row.packed is not None or not read):
+                row = rows.held[key] = row._replace(source=source or row.source, values=values or row.values)
+                return row
+        recomputation, per_sample = self.run.recomputation, kind in _PER_SAMPLE_KINDS
+        origin = REAL if recomputation is None or kind == "param" else recomputation.origin_of(tensor)
+        if rows.with_layout is not None and per_sample:
+            tensor = rows.with_layout(tensor, key)
+        if not read:
+            info, packed = describe(tensor), None
+        elif piece is None:
+            info, packed = measure(tensor, per_sample, True, True)
         else:
-            recomputation = self.run.recomputation
-            origin = REAL if recomputation is None or kind == "param" else recomputation.origin_of(tensor)
-            if rows.with_layout is not None and kind in _PER_SAMPLE_KINDS:
-                tensor = rows.with_layout(tensor, key)
-            if not read:
-                info, packed = describe(tensor), None
-            elif piece is None:
-                info, packed = measure(tensor, kind in _PER_SAMPLE_KINDS, True, True)
-            else:
-                info, packed = measure_piece(tensor, piece)
-            more = _NO_BATCH
-            if rows.batches is not None and packed is not None and kind in _BATCH_KINDS:
-                more = rows.batches.describe(tensor, key, rows.event_order, operator, recomputation)
-            row = _new_row(
-                Row,
-                (
-                    self.run.step,
-                    *key,
-                    rows.order,
-                    info,
-                    packed,
-                    operator,
-                    parent,
-                    source,
-                    values,
-                    *more,
-                    origin,
-                ),
-            )
-            rows.order += 1
-            if type(packed) is not bytes and not self.records_together:
-                launch_waiting()
-        rows.held[key] = row
+            info, packed = measure_piece(tensor, piece)
+        padding, unpadded, random = _NO_BATCH
+        if (batches := rows.batches) is not None and packed is not None:
+            if kind in _RANDOM_KINDS:
+                random = batches.random_state(rows.event_order, operator, recomputation)
+            if batches.have_tokens and per_sample:
+                padding, unpadded = batches.padding_of(tensor, key, operator)
+        # fmt: off
+        row = rows.held[key] = _new_row(Row, (
+            self.run.step, root, name, kind, micro, call, slot, rows.order, info, packed,
+            operator, parent, source, values, padding, unpadded, random, origin,
+        ))
+        # fmt: on
+        rows.order += 1
+        if type(packed) is not bytes:
+            self._expect_from_device()
         return row
+
+    def record_all(self, tensors: Sequence[Tensor], names: Sequence[str], kind: str, root: str) -> None:
+        """As `record` for each of a model's weights or gradients, but column by column."""
+        rows = self._rows
+        if rows.order > rows.event_order or self.run.recomputation is not None or not tensors:
+            for tensor, name in zip(tensors, names, strict=True):  # another hook may have measured some
+                self.record(tensor, name, kind, root)
+            return
+        infos, results = zip(*map(measure, tensors, repeat(False), repeat(True), repeat(True)), strict=True)
+        random = 0
+        if rows.batches is not None and kind in _RANDOM_KINDS:
+            random = rows.batches.random_state(rows.event_order, None, None)
+        keys = [repeat(root), names, *map(repeat, (kind, 0, 0, ""))]
+        rest = map(repeat, (None, None, None, None, 0, None, random, REAL))
+        columns = zip(repeat(self.run.step), *keys, count(rows.order), infos, results, *rest, strict=False)
+        rows.held.update(zip(zip(*keys, strict=False), map(_new_row, repeat(Row), columns), strict=True))
+        rows.order += len(tensors)
+        if set(map(type, results)) != {bytes}:
+            self._expect_from_device()
+
+    def _expect_from_device(self) -> None:
+        self._rows.may_be_pending = True
+        if not self.records_together:
+            launch_waiting()
 
     @property
     def next_row(self) -> int:

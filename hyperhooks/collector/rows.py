@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from hyperhooks.records import Row, RowKey, Unpadded
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 
 _MOST_HELD = 20_000
 _MOST_IN_FLIGHT = 8
+_KIND = itemgetter(2)
 
 
 def _results(row: Row) -> tuple[Any, ...]:
@@ -23,6 +25,7 @@ class Rows:
     def __init__(self, write: Callable[[list[Row]], None]) -> None:
         self.held: dict[RowKey, Row] = {}
         """Until they are flushed, `packed` may be a device's pending result."""
+        self.may_be_pending = False
         self.order = 0
         self.event_order = 0
         """`order` when the current event began: a row from here on was measured for another hook just now."""
@@ -46,28 +49,32 @@ class Rows:
     def flush(self, everything: bool = False, wait: bool = False) -> None:
         """Pass rows on. Gradients stay unless `everything`, since a later micro-batch replaces them."""
         if self.held:
-            rows = list(self.held.values())
-            self.held = {} if everything else {key: row for key, row in self.held.items() if key[2] == "grad"}
-            self._send([row for row in rows if row.kind != "grad"] if self.held else rows)
+            rows, self.held = self.held, {}
+            if not everything and "grad" in map(_KIND, rows):
+                self.held = {key: rows.pop(key) for key in list(rows) if _KIND(key) == "grad"}
+            self._send(list(rows.values()))
+            self.may_be_pending &= bool(self.held)
         while self._in_flight:
-            rows, on_device, fetch = self._in_flight[0]
+            sent, on_device, fetch = self._in_flight[0]
             if not (wait or len(self._in_flight) > _MOST_IN_FLIGHT or fetch.ready()):
                 return
             self._in_flight.popleft()
             results = iter(fetch.result())
             for index in on_device:
                 packed, *halves = (
-                    part if type(part) is bytes else next(results) for part in _results(rows[index])
+                    part if type(part) is bytes else next(results) for part in _results(sent[index])
                 )
-                unpadded = rows[index].unpadded
-                rows[index] = rows[index]._replace(
+                unpadded = sent[index].unpadded
+                sent[index] = sent[index]._replace(
                     packed=packed, unpadded=unpadded and Unpadded(*unpadded[:2], *halves)
                 )
-            self._write(rows)
+            self._write(sent)
 
     def _send(self, rows: list[Row]) -> None:
         on_device = [
-            i for i, row in enumerate(rows) if type(row.packed) is not bytes and row.packed is not None
+            i
+            for i, row in enumerate(rows if self.may_be_pending else ())
+            if type(row.packed) is not bytes and row.packed is not None
         ]
         if on_device:
             from hyperhooks.tensors.transfer import Fetch

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Cast(Event):
     """torchao has cast an operand of a matmul to fp8. For a distributed tensor, these are local shards."""
 

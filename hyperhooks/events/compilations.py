@@ -18,7 +18,7 @@ class FailedGuard:
     on_shape: bool
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Compilation(Event):
     """Dynamo has compiled a function. This event comes only beside the default hooks."""
 
@@ -36,7 +36,7 @@ class Compilation(Event):
     """The setting that made Dynamo give up, and run this and all later misses eagerly."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class GraphBreak(Event):
     """The compiled code has broken its graph. Breaks that torch makes by design give no event. This event
     comes only beside the default hooks."""

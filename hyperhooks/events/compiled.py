@@ -49,7 +49,7 @@ class GraphOutput(NamedTuple):
     """The gap that rounding explains."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class CompiledCall(Event):
     """A compiled graph has run, in a model or in the loss code after it."""
 

@@ -8,7 +8,7 @@ from typing import Any
 from hyperhooks.events.loop import Event
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Examples(Event):
     """A collator is about to join these examples. Only for a pass's first batches, and not in workers."""
 

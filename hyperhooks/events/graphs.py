@@ -45,14 +45,14 @@ class Graph:
     """How much can be held with no mark on the run's peak memory."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class GraphCall(Event):
     graph: Graph
     inputs: Sequence[Any]
     grad_enabled: bool
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class GraphReturn(Event):
     result: Sequence[Any]
     guarded: Callable[[Callable[..., None]], Callable[..., None]]

@@ -1,6 +1,6 @@
 """The events of a training loop. `RootCall` goes to a hook's `on_root_call`, and so on.
 
-Tensors in events are the run's own. Do not change them, and do not keep them past the step.
+Hooks share an event, and its tensors are the run's own. Change neither, and keep no tensor past the step.
 """
 
 from __future__ import annotations
@@ -62,8 +62,9 @@ class Call:
         return next((maker.name for maker in makers if maker is not None), None)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Event:
+    # Not frozen, which would make each one several times slower to create.
     step: int
     micro: int
     """The backward passes that this step has finished."""
@@ -75,7 +76,7 @@ class Event:
         cls.handler = "on" + re.sub("([A-Z])", r"_\1", cls.__name__).lower()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Wake(Event):
     """The run has changed, so deep checks should look again. It also ends `context.sleep()`."""
 
@@ -85,19 +86,19 @@ class Wake(Event):
     """One of many in a row, as when each task gets a new model. A costly check should sleep on."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class StepStart(Event):
     """Before the step's first training forward."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class LoaderStart(Event):
     """A DataLoader starts a pass. It may be a validation loader, and may run ahead of the step."""
 
     loader: DataLoader[Any]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Batch(Event):
     """A DataLoader hands out a batch."""
 
@@ -108,14 +109,14 @@ class Batch(Event):
     iterator: Any = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class StageInput(Event):
     """What the next call of a model gets from the pipeline stage before, other than as an argument."""
 
     value: Any
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class RootCall(Event):
     """The loop calls a model, or one of its parts."""
 
@@ -125,6 +126,7 @@ class RootCall(Event):
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     read_fields: Callable[[], dict[str, Any]]
+    _fields: dict[str, Any] | None = None
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -133,10 +135,12 @@ class RootCall(Event):
         Where a part was called, they are the arguments of the model's method that called it, if any.
         A positional argument with no name is `args.0`, and an item of a tuple batch is `batch.0`.
         """
-        return self.read_fields()
+        if self._fields is None:
+            self._fields = self.read_fields()
+        return self._fields
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class RootReturn(Event):
     """A model, or the part that the loop called, has returned."""
 
@@ -145,7 +149,7 @@ class RootReturn(Event):
     output: Any
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class RootFailure(Event):
     """A model, or the part that the loop called, has raised an exception."""
 
@@ -153,7 +157,7 @@ class RootFailure(Event):
     error: BaseException
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class ModuleCall(Event):
     """A module is about to run."""
 
@@ -169,7 +173,7 @@ class ModuleCall(Event):
     kwargs: Mapping[str, Any]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class ModuleReturn(Event):
     """A module has returned."""
 
@@ -181,7 +185,7 @@ class ModuleReturn(Event):
     output: Any
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class OutputGradient(Event):
     """The gradient of a module's output, as backward computes it: still scaled under a GradScaler."""
 
@@ -193,7 +197,7 @@ class OutputGradient(Event):
     gradient: Tensor
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class FunctionCall(Event):
     """A torch function or tensor method is about to run, in a model or in the loss code after it."""
 
@@ -206,7 +210,7 @@ class FunctionCall(Event):
     grad_enabled: bool
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class FunctionReturn(Event):
     """A torch function or tensor method has returned."""
 
@@ -214,7 +218,7 @@ class FunctionReturn(Event):
     result: Any
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class BackwardStart(Event):
     """A backward pass is about to run."""
 
@@ -227,7 +231,7 @@ class BackwardStart(Event):
     """The training calls since the last backward."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class BackwardEnd(Event):
     """Backward has returned. More micro-batches may add to these gradients."""
 
@@ -236,14 +240,14 @@ class BackwardEnd(Event):
     calls: Sequence[Call]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class GradientsReduced(Event):
     """A pipeline schedule has ended. It has reduced and scaled the gradients since its last backward."""
 
     norms: GradientNorms
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class FinalGradients(Event):
     """These parameters' gradients are reduced and not yet clipped, and their update is next.
 
@@ -260,14 +264,14 @@ class FinalGradients(Event):
     """What `.grad` still has to be divided by."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Unscale(Event):
     """A GradScaler unscales this optimizer's gradients."""
 
     optimizer: Optimizer
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Clip(Event):
     """`torch.nn.utils` is about to clip these tensors' gradients. It may have been given none."""
 
@@ -279,7 +283,7 @@ class Clip(Event):
     """Whether any of the gradients still carries a GradScaler's scale."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class BeforeUpdate(Event):
     """An optimizer is about to change the weights."""
 
@@ -290,7 +294,7 @@ class BeforeUpdate(Event):
     """The gradients go into the weights as they are now: the step is torch's own, and no hook precedes it."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class AfterUpdate(Event):
     """The weights have been updated."""
 
@@ -299,7 +303,7 @@ class AfterUpdate(Event):
     parameters: Sequence[Param]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class UpdateSkipped(Event):
     """A GradScaler or a library found bad gradients. It comes in place of `AfterUpdate`.
 
@@ -310,7 +314,7 @@ class UpdateSkipped(Event):
     scale: float
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class StepEnd(Event):
     """At the first training forward after an update, or at the end of the run."""
 
@@ -318,6 +322,6 @@ class StepEnd(Event):
     """The unscaled sum of what the step's backward passes started from."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class RunEnd(Event):
     """The run ends, or this hook is detached. It reaches sleeping hooks too."""

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress, repeat
+from operator import is_not
 from typing import TYPE_CHECKING, Any
 
 from hyperhooks._torch.modules import (
@@ -19,8 +21,10 @@ from hyperhooks._torch.modules import (
     compiled_call,
     is_compiled_function,
     parameter_table,
+    parameters_at,
 )
-from hyperhooks.events.optimizers import gradient_of
+from hyperhooks.events.keepers import KEEPERS
+from hyperhooks.events.optimizers import gradient_of, own_gradients
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -96,19 +100,27 @@ class Param:
         return self.root.part_of(self.name)
 
 
-def gradients_of(parameters: Iterable[Param]) -> tuple[list[Param], list[Tensor]]:
+def tensors_of(parameters: Sequence[Param]) -> list[Tensor | None]:
+    """The `tensor` of each, with no call for each."""
+    try:
+        return parameters_at(parameters)
+    except (AttributeError, KeyError):
+        return [param.tensor for param in parameters]
+
+
+def gradients_of(parameters: Sequence[Param]) -> tuple[list[Param], list[Tensor]]:
     """The parameters that have a gradient, and these gradients."""
-    reached, gradients = [], []
-    for param in parameters:
-        try:
-            tensor = None if (owner := param.owner()) is None else parameter_table(owner)[param.key]
-        except KeyError:
-            continue
-        gradient = None if tensor is None else gradient_of(tensor)
-        if gradient is not None and not param.root.hidden_gradients:
-            reached.append(param)
-            gradients.append(gradient)
-    return reached, gradients
+    tensors = tensors_of(parameters)
+    gradients: list[Any]
+    if KEEPERS:
+        gradients = [
+            None if tensor is None or param.root.hidden_gradients else gradient_of(tensor)
+            for param, tensor in zip(parameters, tensors, strict=True)
+        ]
+    else:
+        gradients = own_gradients(tensors)
+    are_there = list(map(is_not, gradients, repeat(None)))
+    return list(compress(parameters, are_there)), list(compress(gradients, are_there))
 
 
 @dataclass(eq=False, slots=True)

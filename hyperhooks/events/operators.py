@@ -7,9 +7,9 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import FrameType
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from hyperhooks.events.loop import Event, Mode
+from hyperhooks.events.loop import Event
 from hyperhooks.events.source import is_library, short_path, stand_ins
 
 if TYPE_CHECKING:
@@ -39,20 +39,9 @@ class Site(NamedTuple):
 
 
 @dataclass(slots=True)
-class _FrequentEvent:
-    """An `Event` in all but being frozen, which would make it several times slower to create."""
-
-    step: int
-    micro: int
-    mode: Mode
-    handler: ClassVar[str]
-
-
-@dataclass(slots=True)
-class Operator(_FrequentEvent):
+class Operator(Event):
     """An operator has run. Views and bare allocations compute nothing, and give no event."""
 
-    handler = "on_operator"
     function: Any
     """The `torch.ops` overload."""
     operator: str
@@ -71,10 +60,9 @@ class Operator(_FrequentEvent):
 
 
 @dataclass(slots=True)
-class TorchCall(_FrequentEvent):
+class TorchCall(Event):
     """A torch function is about to run between a training call and backward; see also `Detail.TAPE`."""
 
-    handler = "on_torch_call"
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
@@ -87,12 +75,11 @@ class TorchCall(_FrequentEvent):
 
 
 @dataclass(slots=True)
-class TorchReturn(_FrequentEvent):
-    handler = "on_torch_return"
+class TorchReturn(Event):
     result: Any
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Save(Event):
     """The user's code has called `hyperhooks.save`."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -19,7 +20,7 @@ class _Run(Protocol):
 
 
 def held_by(optimizer: Optimizer) -> list[Tensor]:
-    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
+    return list(chain.from_iterable(group["params"] for group in optimizer.param_groups))
 
 
 def trained_groups(optimizer: Optimizer) -> Sequence[Sequence[Tensor]]:
@@ -29,12 +30,20 @@ def trained_groups(optimizer: Optimizer) -> Sequence[Sequence[Tensor]]:
 
 
 def trained_by(optimizer: Optimizer) -> list[Tensor]:
-    return [tensor for group in trained_groups(optimizer) for tensor in group]
+    return list(chain.from_iterable(trained_groups(optimizer)))
+
+
+def own_gradients(tensors: Iterable[Tensor | None]) -> list[Tensor | None]:
+    return [
+        tensor.grad
+        if (main := getattr(tensor, "main_grad", None)) is None and tensor is not None and tensor.is_leaf
+        else main
+        for tensor in tensors
+    ]
 
 
 def own_gradient(tensor: Tensor) -> Tensor | None:
-    main = getattr(tensor, "main_grad", None)
-    return tensor.grad if main is None and tensor.is_leaf else main
+    return own_gradients((tensor,))[0]
 
 
 def gradient_of(tensor: Tensor) -> Tensor | None:

@@ -90,12 +90,12 @@ class Peers(Protocol):
         """How many collectives the user's code has issued so far on this rank."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class GroupEnd(Event):
     """The default process group is being destroyed, and with it goes the way to the other ranks."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class BlockCall(Event):
     """FSDP2 is about to run one of its blocks. This comes on every step, compiled or not."""
 
@@ -104,14 +104,14 @@ class BlockCall(Event):
     args: tuple[Any, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class BlockReturn(Event):
     root: Root
     name: str
     output: Any
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class LocalGradients(Event):
     """This rank's own gradients of a block's parameters, just before FSDP2 reduces them."""
 
@@ -120,7 +120,7 @@ class LocalGradients(Event):
     gradients: Sequence[Tensor]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class LocalShare(Event):
     """This rank's share of a tensor is about to be summed or gathered with the others'."""
 

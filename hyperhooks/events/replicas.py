@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class TensorsMoved(Event):
     """Tensors have been copied, scattered or gathered between devices, where no function event shows it."""
 
@@ -20,11 +20,11 @@ class TensorsMoved(Event):
     """Each result, with what it was made from."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class ReplicaStart(Event):
     """The events up to `ReplicaEnd` come from another thread, which numbers its autograd nodes from 0."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class ReplicaEnd(Event):
     pass

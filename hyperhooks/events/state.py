@@ -55,7 +55,7 @@ class Contents:
     """False if it was too large to go through."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class StateSaved(Event):
     path: str | None
     source: str | None
@@ -65,7 +65,7 @@ class StateSaved(Event):
     """`file`; `distributed` if all ranks save together; `other` for pickle, NumPy and TorchScript."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class StateRead(Event):
     """A file has been read. What becomes of its contents is still open."""
 
@@ -75,7 +75,7 @@ class StateRead(Event):
     """Whether it was read straight into the run's own tensors."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class WeightsLoaded(Event):
     module: Module
     missing: Sequence[str]
@@ -85,18 +85,18 @@ class WeightsLoaded(Event):
     source: str | None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class OptimizerLoaded(Event):
     optimizer: Optimizer
     source: str | None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class SchedulerMade(Event):
     scheduler: Any
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class PlateauStep(Event):
     """`ReduceLROnPlateau` has been given a number, and has set the rate."""
 
@@ -106,7 +106,7 @@ class PlateauStep(Event):
     source: str | None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class TensorsAllocated(Event):
     """Parameters or buffers have got memory that nothing has written."""
 
@@ -117,7 +117,7 @@ class TensorsAllocated(Event):
     source: str | None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class TensorsCopied(Event):
     """torch casts, moves or broadcasts tensors. That writes them, but initialises nothing."""
 

@@ -21,7 +21,7 @@ class Logging:
     """For the names that rules can use, what each means: see `LoopLog.logged`."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class TrainerLog(Event):
     """A trainer logs its own numbers."""
 

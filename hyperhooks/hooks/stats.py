@@ -5,10 +5,12 @@ from __future__ import annotations
 import fnmatch
 import math
 import re
-from collections.abc import Callable, Collection, Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Iterable, Sequence
+from operator import attrgetter
+from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
 
 from hyperhooks.collector.context import Context
 from hyperhooks.config import Ranges
@@ -27,23 +29,21 @@ from hyperhooks.events import (
     RunEnd,
     StepStart,
 )
-from hyperhooks.events.keepers import Share, shape_of_weight, share_of_gradient, share_of_weight
-from hyperhooks.events.model import gradients_of
+from hyperhooks.events.keepers import KEEPERS, shape_of_weight, share_of_gradient, share_of_weight
+from hyperhooks.events.model import gradients_of, tensors_of
 from hyperhooks.files import InputError, suggestion
 from hyperhooks.hooks.compiled import BACKWARD_CHECK, FORWARD_CHECK, NO_BACKWARD, CompiledCalls
 from hyperhooks.tensors.gpu.launch import launch_waiting
 from hyperhooks.tensors.nested import flatten
 from hyperhooks.tensors.norms import widest_float
 from hyperhooks.tensors.shards import FlatPiece
-from hyperhooks.tensors.unwrap import is_lazy
+from hyperhooks.tensors.unwrap import PLAIN_TYPES, is_lazy
 from hyperhooks.typed import items_of
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 KINDS = ("input", "output", "grad_output", "param", "grad")
 CHECK = "statistics"
 _MOST_CALLS = 32
+_ROOT, _NAME = attrgetter("root"), attrgetter("name")
 
 
 def name_filter(patterns: str | Iterable[str] | None) -> Callable[[str], Any] | None:
@@ -53,6 +53,18 @@ def name_filter(patterns: str | Iterable[str] | None) -> Callable[[str], Any] | 
         glob for pattern in patterns for glob in (pattern, f"{pattern}[./]*", pattern.removesuffix(".*"))
     ]
     return re.compile("|".join(map(fnmatch.translate, globs))).match if globs else None
+
+
+class _Choices(dict[str, bool]):
+    """Whether globs choose a name, for the names that have been asked for."""
+
+    def __init__(self, patterns: str | Iterable[str] | None) -> None:
+        self._chooses = name_filter(patterns)
+        self.takes_all = self._chooses is None
+
+    def __missing__(self, name: str) -> bool:
+        chosen = self[name] = self._chooses is None or bool(self._chooses(name))
+        return chosen
 
 
 def _unscaled(gradient: Tensor, inverse: Tensor) -> Tensor:
@@ -88,7 +100,7 @@ class StatsHook(Hook):
         """Whether the batch is recorded, which costs far less than every module's inputs."""
         self.modules = True
         """Whether modules are recorded, and not just the batch, parameters and their gradients."""
-        self._chooses = name_filter(names)
+        self._chosen = _Choices(names)
         self._active = False
         self._weighed: set[Root] = set()
         self._recorded = False
@@ -99,9 +111,8 @@ class StatsHook(Hook):
     def is_due(self, step: int, context: Context) -> bool:
         return step % self.every == 0 and (self.steps is None or step in self.steps)
 
-    def take(self, context: Context, tensor: Tensor, *place: Any, **more: Any) -> None:
-        """Record one tensor. `place` is the name, kind and the further positional arguments of `record`."""
-        context.record(tensor, *place, **more)
+    take: Callable[..., Any] = staticmethod(Context.record)
+    """Records one tensor. It is given the context, and the arguments of `Context.record`."""
 
     def wants(self, step: int, mode: Mode) -> Detail:
         if not (self._active and self.modules):
@@ -121,13 +132,13 @@ class StatsHook(Hook):
         context.follow_batch(event)
         self._weigh(call.root, context)
         comes_as_module_call = self.modules and "input" in self.kinds
-        if self.model_inputs and not comes_as_module_call and self._is_chosen(call.name):
+        if self.model_inputs and not comes_as_module_call and self._chosen[call.name]:
             self._take_inputs(
                 event.args, event.kwargs, context, call.name, call.root, event.micro, call.count, None
             )
 
     def hear_module_call(self, event: ModuleCall, context: Context) -> None:
-        if "input" in self.kinds and self._is_chosen(event.name):
+        if "input" in self.kinds and self._chosen[event.name]:
             place = (event.name, event.root, event.micro, event.call, event.parent)
             self._take_inputs(event.args, event.kwargs, context, *place)
 
@@ -146,50 +157,55 @@ class StatsHook(Hook):
             self.take(context, tensor, name, "input", root.name, micro, call, slot, parent)
 
     def on_module_return(self, event: ModuleReturn, context: Context) -> None:
-        if "output" in self.kinds and self._is_chosen(event.name):
-            root = event.root.name
-            for slot, tensor in flatten(event.output):
+        name, output = event.name, event.output
+        if "output" in self.kinds and self._chosen[name]:
+            for slot, tensor in (("", output),) if type(output) is Tensor else flatten(output):
                 self.take(
-                    context, tensor, event.name, "output", root, event.micro, event.call, slot, event.parent
+                    context,
+                    tensor,
+                    name,
+                    "output",
+                    event.root.name,
+                    event.micro,
+                    event.call,
+                    slot,
+                    event.parent,
                 )
 
     def on_compiled_call(self, event: CompiledCall, context: Context) -> None:
         self._compiled_calls.hear(event, context)
 
     def on_output_gradient(self, event: OutputGradient, context: Context) -> None:
-        if self._is_chosen(event.name):
-            place = (
-                event.name,
+        if self._chosen[name := event.name]:
+            root, slot = event.root.name, event.slot
+            self.take(
+                context,
+                event.gradient,
+                name,
                 "grad_output",
-                event.root.name,
+                root,
                 event.micro,
                 event.call,
-                event.slot,
+                slot,
                 event.parent,
             )
-            self.take(context, event.gradient, *place)
 
     def on_final_gradients(self, event: FinalGradients, context: Context) -> None:
         if not self._active:
             return
-        for root in dict.fromkeys(param.root for param in event.parameters):
+        for root in dict.fromkeys(map(_ROOT, event.parameters)):
             self._weigh(root, context)
         if "grad" not in self.kinds:
             return
+        parameters, gradients = gradients_of(event.parameters)
+        if event.scale is None:
+            return self._take_all(context, parameters, gradients, "grad")
         # The same arithmetic as GradScaler's, so that the bits are those that the optimizer gets.
-        inverse = (
-            None
-            if event.scale is None
-            else event.scale.to(widest_float(event.scale.device)).reciprocal().float()
-        )
-        for param, gradient in zip(*gradients_of(event.parameters), strict=True):
-            if self._is_chosen(*param.names):
-                share = share_of_gradient(param.tensor) or Share(gradient)
-                if inverse is not None:
-                    share = share._replace(values=_unscaled(gradient, inverse))
-                self._take_share(context, share, param, "grad")
-                if inverse is not None:
-                    launch_waiting()  # or the unscaled copies would pile up
+        inverse = event.scale.to(widest_float(event.scale.device)).reciprocal().float()
+        for param, gradient in zip(parameters, gradients, strict=True):
+            if self._is_chosen(param):
+                self._take_share(context, param, _unscaled(gradient, inverse), "grad")
+                launch_waiting()  # or the unscaled copies would pile up
 
     def _weigh(self, root: Root, context: Context) -> None:
         if root in self._weighed:
@@ -199,16 +215,32 @@ class StatsHook(Hook):
             context.blind("no compiled graph was recomputed", FORWARD_CHECK)  # until one is
         if root.compiled and "grad_output" in self.kinds:
             self.lacks_backward(context)
-        for param in root.parameters if "param" in self.kinds else ():
-            tensor = param.tensor
-            share = None if tensor is None or is_lazy(tensor) else share_of_weight(tensor)
-            if share is not None and self._is_chosen(*param.names):
-                self._take_share(context, share, param, "param")
+        if "param" in self.kinds:
+            self._take_all(context, root.parameters, tensors_of(root.parameters), "param")
 
-    def _take_share(self, context: Context, share: Share, param: Param, kind: str) -> None:
-        values, piece = share.values, None
-        if share.group is not None and (tensor := param.tensor) is not None:
-            shape = tuple(shape_of_weight(tensor))
+    def _take_all(
+        self, context: Context, parameters: Sequence[Param], tensors: Sequence[Any], kind: str
+    ) -> None:
+        roots = set(map(_ROOT, parameters))
+        is_plain = self.take is Context.record and self._chosen.takes_all and not KEEPERS
+        if is_plain and len(roots) == 1 and PLAIN_TYPES.issuperset(map(type, tensors)):
+            self._recorded = True
+            return context.record_all(tensors, list(map(_NAME, parameters)), kind, roots.pop().name)
+        for param, tensor in zip(parameters, tensors, strict=True):
+            if tensor is not None and not is_lazy(tensor) and self._is_chosen(param):
+                self._take_share(context, param, tensor, kind)
+
+    def _take_share(self, context: Context, param: Param, values: Tensor, kind: str) -> None:
+        """A library may hold the values, or a flat piece of them, elsewhere."""
+        weight, piece = param.tensor, None
+        if kind == "grad":
+            share = share_of_gradient(weight)
+        elif (share := share_of_weight(values)) is None:
+            return
+        else:
+            values = share.values
+        if share is not None and share.group is not None and weight is not None:
+            shape = tuple(shape_of_weight(weight))
             if values.numel() == math.prod(shape):
                 values = values.view(shape)
             else:
@@ -218,14 +250,11 @@ class StatsHook(Hook):
     def lacks_backward(self, context: Context) -> None:
         context.blind(NO_BACKWARD, BACKWARD_CHECK)
 
-    def _is_chosen(self, *names: str) -> bool:
-        if self._chooses is None or any(map(self._chooses, names)):
-            self._recorded = True
-            return True
-        return False
+    def _is_chosen(self, param: Param) -> bool:
+        return any(map(self._chosen.__getitem__, param.names))
 
     def on_run_end(self, event: RunEnd, context: Context) -> None:
-        if not self._recorded and context.run.steps:
+        if not (self._recorded or any(self._chosen.values())) and context.run.steps:
             context.skip("no module or parameter had one of the chosen names on a chosen step", CHECK)
 
 

@@ -39,6 +39,7 @@ from hyperhooks.runtime.unseen import UnseenSteps
 from hyperhooks.runtime.visit import Visit
 
 _NUMBERS_NODES = is_available(next_node_number)
+_is_grad_enabled = torch.is_grad_enabled
 
 
 def _only_wraps_a_function(module: Module) -> bool:
@@ -49,6 +50,7 @@ def _only_wraps_a_function(module: Module) -> bool:
 class Calls:
     def __init__(self, runtime: Host, steps: Steps, unseen: UnseenSteps) -> None:
         self._runtime = runtime
+        self._run, self._subscribers = runtime.run, runtime.dispatcher.subscribers
         self._steps = steps
         self._unseen = unseen
         self.stack: list[Visit] = []
@@ -59,7 +61,7 @@ class Calls:
         self.in_backward = False
         self.lenses: list[Lens] = []
         self.replicas = Replicas()
-        self.gradients = OutputGradients(runtime, steps, lambda: self.in_backward)
+        self.gradients = OutputGradients(runtime, steps)
         self._latest: tuple[Root | None, int] = (None, 0)
         self._detail = Detail.NONE
         self.is_detailed = self._wants_gradients = False
@@ -88,7 +90,6 @@ class Calls:
     def enter(
         self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], from_compiled_code: bool
     ) -> Visit | None:
-        runtime = self._runtime
         if from_compiled_code and not self.in_compiled_code:
             return None  # a lens could not be kept away from it
         if not self.stack:
@@ -98,7 +99,7 @@ class Calls:
         outer = self.stack[-1]
         if self.replicas.known:
             module = self.replicas.original_of(module)
-        node = runtime.models.nodes.get(id(module))
+        node = self._runtime.models.nodes.get(id(module))
         if node is None or node.module() is not module:
             if _only_wraps_a_function(module):
                 return None
@@ -110,8 +111,9 @@ class Calls:
             return None  # the compile wrapper has stood for it
         mode = RECOMPUTE if self.in_backward and outer.mode is not REPLAY and in_backward() else outer.mode
         parent = outer.name if outer.announced else outer.parent
-        visit = Visit(root, name, module, mode, outer.micro, torch.is_grad_enabled(), parent)
-        return self._open(visit, node, args, kwargs)
+        return self._open(
+            Visit(root, name, module, mode, outer.micro, _is_grad_enabled(), parent), node, args, kwargs
+        )
 
     def _enter_from_outside(
         self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], from_compiled_code: bool
@@ -128,7 +130,7 @@ class Calls:
             return None
         if from_compiled_code:
             node.root.compiled.add(node.name)
-        visit = Visit(node.root, node.name, module, Mode.REPLAY, runtime.run.micro, torch.is_grad_enabled())
+        visit = Visit(node.root, node.name, module, Mode.REPLAY, runtime.run.micro, _is_grad_enabled())
         if runtime.replaying:
             self._set_detail(self._granted(node.root, Mode.REPLAY))
         elif again:
@@ -192,9 +194,7 @@ class Calls:
             read_fields = functools.partial(entry_fields, model)
         else:
             read_fields = functools.partial(call_fields, model.forward, args, kwargs)
-        runtime.emit(
-            RootCall(*steps.stamp(visit.mode), call, visit.module, args, kwargs, functools.cache(read_fields))
-        )
+        runtime.emit(RootCall(*steps.stamp(visit.mode), call, visit.module, args, kwargs, read_fields))
 
     def _note_company(self, root: Root) -> None:
         (other, step), self._latest = self._latest, (root, self._runtime.run.step)
@@ -213,60 +213,61 @@ class Calls:
 
     def _set_detail(self, detail: Detail) -> None:
         self._detail = detail
-        self.is_detailed = bool(detail)
-        self._wants_gradients = bool(detail & Detail.OUTPUT_GRADIENTS)
+        self.is_detailed = detail is not Detail.NONE
+        self._wants_gradients = self.is_detailed and Detail.OUTPUT_GRADIENTS in detail
         self.looks_into_compiled = Detail.COMPILED in detail or Detail.COMPILED in self.training_detail
 
     def _open(self, visit: Visit, node: Node | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Visit:
-        runtime = self._runtime
-        compiled = visit.compiled = node is not None and node.compiled and visit.mode is not REPLAY
-        detailed = self.is_detailed
         if _NUMBERS_NODES:
             visit.first_node = next_node_number()
-        if detailed and (node is None or compiled or not node.wrapper):
+        if node is not None and node.compiled and visit.mode is not REPLAY:
+            visit.compiled = True
+        if self.is_detailed and (node is None or not node.wrapper or visit.compiled):
             visit.announced = True
             if visit.mode is TRAIN:
                 counts, key = self._steps.call_counts, (visit.root, visit.name)
-                visit.count = counts.get(key, 0)
-                counts[key] = visit.count + 1
-            if runtime.dispatcher.subscribers(ModuleCall.handler, visit.mode):
-                place = (visit.root, visit.name, visit.module, visit.count, visit.parent)
-                runtime.emit(
-                    ModuleCall(
-                        runtime.run.step, visit.micro, visit.mode, *place, visit.grad_enabled, args, kwargs
-                    )
-                )
+                count = visit.count = counts.get(key, 0)
+                counts[key] = count + 1
+            if self._subscribers["on_module_call", visit.mode]:
+                stamp = self._run.step, visit.micro, visit.mode
+                place = visit.root, visit.name, visit.module, visit.count, visit.parent
+                self._runtime.emit(ModuleCall(*stamp, *place, visit.grad_enabled, args, kwargs))
         self.stack.append(visit)
-        self.blind = not detailed or (compiled and Detail.COMPILED not in self._detail)
-        if compiled and has_no_graph(visit.module):
-            self.blind = True
-            self.tell_hidden(f"what runs inside a {type(visit.module).__name__} cannot be seen")
+        self.blind = not self.is_detailed
+        if visit.compiled:
+            self.blind |= Detail.COMPILED not in self._detail or has_no_graph(visit.module)
+            if has_no_graph(visit.module):
+                self.tell_hidden(f"what runs inside a {type(visit.module).__name__} cannot be seen")
         return visit
 
     def _pop(self, visit: Visit, failed: bool) -> None:
-        while self.stack and self.stack.pop() is not visit:
+        stack = self.stack
+        while stack and stack.pop() is not visit:
             pass
         self.blind = False
         if self.spans is not None:
             self.spans.append((visit.first_node, next_node_number(), id(visit.module)))
-            self.spans = self.spans if self.stack else None
-        if not self.stack and not in_backward():
-            for lens in self.lenses:
+        if not stack:
+            self.spans = None
+            for lens in () if in_backward() else self.lenses:
                 lens.leave(visit.mode, failed)
 
     def leave(self, visit: Visit, output: Any) -> None:
-        runtime = self._runtime
         self._pop(visit, failed=False)
-        if visit.announced:
-            place = (visit.root, visit.name, visit.module, visit.count, visit.parent)
-            runtime.emit(ModuleReturn(runtime.run.step, visit.micro, visit.mode, *place, output))
-            if self._wants_gradients and runtime.run.recomputation is None:
-                self.gradients.listen(visit, output)
         module, visit.module = visit.module, None  # the graph keeps this visit, and must not keep the model
+        if visit.announced:
+            root, name, step = visit.root, visit.name, self._run.step
+            self._runtime.emit(
+                ModuleReturn(
+                    step, visit.micro, visit.mode, root, name, module, visit.count, visit.parent, output
+                )
+            )
+            if self._wants_gradients and self._run.recomputation is None:
+                self.gradients.listen(visit, output, step)
         if (call := visit.call) is not None:
             if call.grad_enabled:
                 self.gradients.confirm_when_reached(call, output)
-            runtime.emit(RootReturn(*self._steps.stamp(visit.mode), call, module, output))
+            self._runtime.emit(RootReturn(*self._steps.stamp(visit.mode), call, module, output))
             self._steps.end_call(call)
 
     def fail(self, visit: Visit, error: BaseException) -> None:
@@ -313,12 +314,12 @@ class Calls:
         self.gradients.start_step()
 
     def begin_backward(self) -> None:
-        self.in_backward = True
+        self.in_backward = self.gradients.in_training_backward = True
         for lens in self.lenses:
             lens.before_backward()
 
     def end_backward(self) -> None:
-        self.in_backward = False
+        self.in_backward = self.gradients.in_training_backward = False
         for lens in self.lenses:
             lens.after_backward()
 

@@ -26,6 +26,17 @@ _ABOUT_THE_LOOP = ("on_wake", "on_step_start", "on_step_end", "on_after_update")
 _is_grad_enabled = torch.is_grad_enabled
 
 
+class _SubscriberTable(dict[tuple[str, Mode], Subscribers]):
+    """By handler and mode. An entry is worked out when it is first asked for."""
+
+    def __init__(self, find: Callable[[str, Mode], Subscribers]) -> None:
+        self._find = find
+
+    def __missing__(self, key: tuple[str, Mode]) -> Subscribers:
+        found = self[key] = self._find(*key)
+        return found
+
+
 class Dispatcher:
     def __init__(self, collector: Collector, rerunner: Rerunner) -> None:
         self._collector = collector
@@ -33,7 +44,9 @@ class Dispatcher:
         self._lost: dict[str, Unavailable] = {}
         self._contexts: list[Context] = []
         self._wanted: dict[Mode, dict[Context, Detail]] = {mode: {} for mode in Mode}
-        self._subscribers: dict[tuple[str, Mode], Subscribers] = {}
+        self._rows = collector.rows
+        self.subscribers = _SubscriberTable(self._find_subscribers)
+        self._forget_subscribers = self.subscribers.clear
 
     def add(self, hook: Hook) -> None:
         if all(context.hook is not hook for context in self._contexts):
@@ -92,13 +105,10 @@ class Dispatcher:
             self._collector.run.recomputation = None
             self._forget_subscribers()
 
-    def _forget_subscribers(self) -> None:
-        self._subscribers = {}
-
     def ask(self, step: int, mode: Mode) -> Detail:
         """What the hooks want of the coming call. Until they are asked again, each gets only that."""
         wanted, total, nothing = {}, Detail.NONE, Detail.NONE
-        for context in list(self._contexts):
+        for context in self._contexts:
             if not context.asleep and (mode in context.hook.modes or mode is REPLAY):
                 try:
                     if (detail := context.hook.wants(step, mode)) is not nothing and detail:
@@ -111,15 +121,12 @@ class Dispatcher:
             self._forget_subscribers()
         return total
 
-    def subscribers(self, handler: str, mode: Mode) -> Subscribers:
-        found = self._subscribers.get((handler, mode))
-        if found is None:
-            found = self._subscribers[handler, mode] = [
-                (getattr(context.hook, handler), context)
-                for context in self._contexts
-                if getattr(context.hook, handler, None) and self._listens(context, handler, mode)
-            ]
-        return found
+    def _find_subscribers(self, handler: str, mode: Mode) -> Subscribers:
+        return [
+            (getattr(context.hook, handler), context)
+            for context in self._contexts
+            if getattr(context.hook, handler, None) and self._listens(context, handler, mode)
+        ]
 
     def _listens(self, context: Context, handler: str, mode: Mode) -> bool:
         if context.asleep:
@@ -138,38 +145,33 @@ class Dispatcher:
         self._forget_subscribers()
         self.emit(event)
 
-    def emit(self, event: Event, subscribers: Subscribers | None = None) -> None:
+    def emit(self, event: Event, subscribers: Subscribers | None = None, has_no_modes: bool = False) -> None:
         if subscribers is None:
-            subscribers = self.subscribers(event.handler, event.mode)
+            subscribers = self.subscribers[event.handler, event.mode]
         if not subscribers:
             return
+        if has_dispatch_modes() and not has_no_modes:
+            # Under selective checkpointing, a hook's operators would be handed to the model in the recompute.
+            with no_function_modes(), dispatch_modes_set_aside():
+                return self.emit(event, subscribers, has_no_modes=True)
+        self._rows.event_order = self._rows.order
         # The user's modes and tensor subclasses must not hear of a hook's calls.
         with no_function_modes():
-            if not has_dispatch_modes():
-                return self._call_hooks(event, subscribers)
-            # Under selective checkpointing, a hook's operators would be handed to the model in the recompute.
-            with dispatch_modes_set_aside():
-                return self._call_hooks(event, subscribers)
-
-    def _call_hooks(self, event: Event, subscribers: Subscribers) -> None:
-        rows = self._collector.rows
-        rows.event_order = rows.order
-        grad_enabled = _is_grad_enabled()
-        if grad_enabled:
-            set_grad_enabled(False)
-        try:
-            for handler, context in subscribers:
-                try:
-                    handler(event, context)
-                    if context.records_together and waiting.measurements:
-                        launch_waiting()
-                except TrainingFault:
-                    raise
-                except Exception as error:
-                    self._drop(context, error)
-        finally:
-            if _is_grad_enabled() is not grad_enabled:
-                set_grad_enabled(grad_enabled)
+            if grad_enabled := _is_grad_enabled():
+                set_grad_enabled(False)
+            try:
+                for handler, context in subscribers:
+                    try:
+                        handler(event, context)
+                        if context.records_together and waiting.measurements:
+                            launch_waiting()
+                    except TrainingFault:
+                        raise
+                    except Exception as error:
+                        self._drop(context, error)
+            finally:
+                if grad_enabled or _is_grad_enabled():
+                    set_grad_enabled(grad_enabled)
 
     def _drop(self, context: Context, error: Exception) -> None:
         name = type(context.hook).__name__

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -40,35 +41,35 @@ class _Listener:
 
     @transparent
     def __call__(self, gradients: Sequence[Tensor | None]) -> None:
-        runtime = self.owner.runtime
-        if is_compiling() or self.heard or gradients[self.number] is None:
+        if is_compiling() or self.heard or (gradient := gradients[self.number]) is None:
             return
-        with self.owner.one_at_a_time:
-            if not runtime.busy:
-                runtime.shield(self.owner.hear, self, gradients[self.number])
+        owner = self.owner
+        with owner.one_at_a_time:
+            if not owner.runtime.busy:
+                owner.runtime.shield(owner.hear, self, gradient)
+
+
+@transparent
+def _confirm(runtime: Host, steps: Steps, call: Call, _: Any) -> None:
+    # On any thread, since a device has its own for `autograd.grad` too.
+    if not (is_compiling() or runtime.replaying or runtime.busy):
+        runtime.shield(steps.confirm, call)
 
 
 class OutputGradients:
-    def __init__(self, runtime: Host, steps: Steps, in_training_backward: Callable[[], bool]) -> None:
+    def __init__(self, runtime: Host, steps: Steps) -> None:
         self.runtime = runtime
         self.one_at_a_time = threading.RLock()
         """With several devices, gradients come on several threads."""
         self._steps = steps
-        self._in_training_backward = in_training_backward
+        self.in_training_backward = False
         self._awaiting_recompute: defaultdict[tuple[Root, str, str], list[Visit]] = defaultdict(list)
 
     def start_step(self) -> None:
         self._awaiting_recompute.clear()
 
     def confirm_when_reached(self, call: Call, output: Any) -> None:
-        runtime = self.runtime
-
-        @transparent
-        def reached(_: Any) -> None:
-            # On any thread, since a device has its own for `autograd.grad` too.
-            if not (is_compiling() or runtime.replaying or runtime.busy):
-                runtime.shield(self._steps.confirm, call)
-
+        reached = partial(_confirm, self.runtime, self._steps, call)
         tensors = [tensor for _, tensor in flatten(output)[:_MOST_ROOT_OUTPUTS]]
         # An in-place operator on a view leaves the view's own node out of the graph.
         tensors += [base for tensor in tensors if (base := base_of(tensor)) is not None]
@@ -76,9 +77,8 @@ class OutputGradients:
             if node is not None:
                 node.register_prehook(reached)
 
-    def listen(self, visit: Visit, output: Any) -> None:
-        step = self.runtime.run.step
-        for slot, tensor in flatten(output):
+    def listen(self, visit: Visit, output: Any, step: int) -> None:
+        for slot, tensor in (("", output),) if type(output) is Tensor else flatten(output):
             shape, base = None, base_of(tensor)
             if base is not None and _stands_for(base, tensor, visit.first_node):
                 shape, tensor = tensor.shape, base
@@ -89,23 +89,27 @@ class OutputGradients:
                 self._awaiting_recompute[visit.root, visit.name, slot].append(visit)
 
     def hear(self, listener: _Listener, gradient: Tensor) -> None:
-        runtime, visit, slot = self.runtime, listener.visit, listener.slot
+        runtime, visit = self.runtime, listener.visit
         if runtime.replaying != (visit.mode is REPLAY):
             return
         if not runtime.replaying:
             # `autograd.grad`, as for a gradient penalty, is not the gradient that trains.
-            if not self._in_training_backward() or listener.step != runtime.run.step:
+            if not self.in_training_backward or listener.step != runtime.run.step:
                 return
             listener.heard = True
         if visit.mode is RECOMPUTE:
-            waiting = self._awaiting_recompute.get((visit.root, visit.name, slot))
+            waiting = self._awaiting_recompute.get((visit.root, visit.name, listener.slot))
             if not waiting:
                 return
             visit = waiting.pop()  # gradients come in the reverse order of the calls
         if listener.shape is not None:
             gradient = gradient.reshape(listener.shape)
-        place = (visit.root, visit.name, visit.count, visit.parent, slot)
-        runtime.emit(OutputGradient(listener.step, visit.micro, visit.mode, *place, gradient))
+        root, name, step, slot = visit.root, visit.name, listener.step, listener.slot
+        runtime.emit(
+            OutputGradient(
+                step, visit.micro, visit.mode, root, name, visit.count, visit.parent, slot, gradient
+            )
+        )
 
 
 def _is_made_since(node: Any, first_node: int) -> bool:

@@ -34,8 +34,8 @@ from hyperhooks.runtime.hand_updates import WeightWitness
 from hyperhooks.runtime.host import Host
 from hyperhooks.runtime.steps import Steps
 from hyperhooks.runtime.unseen import UnseenSteps
-from hyperhooks.tensors.measure import local
 from hyperhooks.tensors.norms import Norms
+from hyperhooks.tensors.unwrap import local
 
 
 def inner_optimizer(optimizer: Optimizer) -> Optimizer:

@@ -38,9 +38,9 @@ def measure(address: int, plan: bytes, per_sample: bool, fingerprint: bool, thre
     return merge(parts)
 
 
-def norms(buffers: list[int], threads: int) -> bytes:
-    """A float64 L2 norm for each address, count and format code in the flat list."""
-    triples = zip(buffers[::3], buffers[1::3], buffers[2::3], strict=True)
+def norms(addresses: list[int], counts: list[int], codes: list[int], threads: int) -> bytes:
+    """A float64 L2 norm for each buffer, which has an address, a count and a format code."""
+    triples = zip(addresses, counts, codes, strict=True)
     with np.errstate(all="ignore"):
         return np.array([_norm(address, count, BY_CODE[code]) for address, count, code in triples]).tobytes()
 

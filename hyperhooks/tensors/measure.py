@@ -31,8 +31,6 @@ from hyperhooks.tensors.unwrap import (
     unobserved,
 )
 
-__all__ = ["describe", "local", "measure", "measure_piece"]
-
 _CACHE_SIZE = 8192
 _CPU = torch.device("cpu")
 _run = kernel.load().measure
@@ -50,17 +48,17 @@ def measure(
     checksum and the sketch may be zero. With `later` a GPU reads the tensor only at `launch_waiting` or
     `Fetch`, in one launch with the others.
     """
-    # This runs a thousand times a step, so a plain CPU tensor takes no detour.
+    # This runs a thousand times a step, so a plain CPU tensor takes no detour, not even to `has_memory`.
     if type(tensor) in PLAIN_TYPES and not function_modes_apply() and tensor.is_cpu and not tensor.is_neg():
         try:
             info, walk, width, span = _prepare(tensor.dtype, tensor.shape, tensor.stride())
-        except RuntimeError:  # nested or compressed sparse
-            pass
-        else:
-            if walk and has_memory(tensor, span, width):
-                return info, _run(tensor.data_ptr(), walk, per_sample, fingerprint, _thread_count())
+            address, offset = tensor.data_ptr(), tensor.storage_offset() * width
+            if walk and address > offset and offset + span * width <= tensor.untyped_storage().nbytes():
+                return info, _run(address, walk, per_sample, fingerprint, _thread_count())
             if walk and not span:  # such as the start of every key-value cache
                 return info, EMPTY
+        except RuntimeError:  # nested, sparse, or inside a function transform
+            pass
     measured: Any = None
     if type(tensor) in PLAIN_TYPES and not function_modes_apply() and not tensor.is_cpu:
         measured = _measure_ordinary_on_gpu(tensor, per_sample)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from operator import add, attrgetter, gt, le, mul
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +20,6 @@ from hyperhooks.tensors.transfer import HostCopy
 from hyperhooks.tensors.unwrap import (
     PLAIN_TYPES,
     TORCH_FORMATS,
-    has_memory,
     is_being_captured,
     local,
     readable,
@@ -28,8 +29,11 @@ from hyperhooks.tensors.unwrap import (
 _host_norms = kernel.load().norms
 _CODES = {dtype: form.code for dtype, form in TORCH_FORMATS.items()}
 _FOREACH_WIDTHS = {torch.float32: 4, torch.bfloat16: 2, torch.float16: 2, torch.float64: 8}
-_NOTHING = (0, 0, 0)
+_dtype, _is_cpu, _is_nested = map(attrgetter, ("dtype", "is_cpu", "is_nested"))
 NO_FLOAT64 = {"mps"}
+
+Buffers = tuple[list[int], list[int], list[int]]
+"""Addresses, counts of elements and format codes."""
 
 
 class Norms:
@@ -65,22 +69,26 @@ class Norms:
         return self._norms, self._scalars
 
     def _start_norms(self, tensors: Sequence[Tensor], batches: dict[torch.device, DeviceBatch]) -> np.ndarray:
-        buffers: list[int] = []
-        held = []  # the kernel reads these by address, and some are copies
-        for number, tensor in enumerate(tensors):
-            plain = tensor if type(tensor) in PLAIN_TYPES else local(tensor)
-            values = plain if _is_ordinary(plain) else self._dense(plain)
-            if values is not None and values.is_cpu:
-                held.append(values)
-                buffers += values.data_ptr(), values.numel(), _CODES[values.dtype]
-                continue
-            buffers += _NOTHING
-            if values is not None:
-                batches[values.device].add_tensor(number, values)
-        return np.frombuffer(bytearray(_host_norms(buffers, torch.get_num_threads())))
+        # The kernel reads by address, so this list also keeps our copies alive.
+        dense: list[Any] = list(
+            tensors if PLAIN_TYPES.issuperset(map(type, tensors)) else map(local, tensors)
+        )
+        buffers = _buffers_of(dense)
+        if buffers is None:
+            dense = list(map(self._dense, dense))
+        if buffers is None or not all(map(_is_cpu, dense)):
+            buffers = [0] * len(dense), [0] * len(dense), [0] * len(dense)
+            addresses, counts, codes = buffers
+            for number, values in enumerate(dense):
+                if values is not None and values.is_cpu:
+                    addresses[number], counts[number] = values.data_ptr(), values.numel()
+                    codes[number] = _CODES[values.dtype]
+                elif values is not None:
+                    batches[values.device].add_tensor(number, values)
+        return np.frombuffer(bytearray(_host_norms(*buffers, torch.get_num_threads())))
 
     def _start_scalar(self, number: int, scalar: Tensor, batches: dict[torch.device, DeviceBatch]) -> float:
-        values = scalar if _is_ordinary(scalar) else self._dense(scalar)
+        values = self._dense(scalar)
         if values is None:
             return 0.0
         if values.is_cpu:
@@ -90,6 +98,8 @@ class Norms:
 
     def _dense(self, tensor: Tensor) -> Tensor | None:
         """Contiguous real values with the same norm, or None if there are none."""
+        if _buffers_of([tensor]):
+            return tensor
         values = readable(local(tensor))
         if values is None:
             self.readable = False
@@ -108,11 +118,24 @@ class Norms:
         return values.permute(sorted(range(values.dim()), key=values.stride, reverse=True)).contiguous()
 
 
-def _is_ordinary(tensor: Tensor) -> bool:
-    """Whether a tensor can be read as it is. Nearly all can, so this has to be quick."""
-    if type(tensor) not in PLAIN_TYPES or (width := _FOREACH_WIDTHS.get(tensor.dtype)) is None:
-        return False
-    return has_memory(tensor, tensor.numel(), width) and tensor.is_contiguous() and not tensor.is_nested
+def _buffers_of(tensors: list[Tensor]) -> Buffers | None:
+    """None unless all can be read as they are. They mostly can, so no Python code runs for each one."""
+    if not PLAIN_TYPES.issuperset(map(type, tensors)):
+        return None
+    try:
+        dtypes = list(map(_dtype, tensors))
+        widths, addresses = (
+            list(map(_FOREACH_WIDTHS.__getitem__, dtypes)),
+            list(map(Tensor.data_ptr, tensors)),
+        )
+        counts, offsets = list(map(Tensor.numel, tensors)), list(map(Tensor.storage_offset, tensors))
+        sizes = map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors))
+        ends = map(mul, map(add, offsets, counts), widths)
+        have_memory = all(map(gt, addresses, map(mul, offsets, widths))) and all(map(le, ends, sizes))
+        are_dense = all(map(Tensor.is_contiguous, tensors)) and not any(map(_is_nested, tensors))
+    except (KeyError, RuntimeError):  # another dtype; sparse, or inside a function transform
+        return None
+    return (addresses, counts, list(map(_CODES.__getitem__, dtypes))) if have_memory and are_dense else None
 
 
 def widest_float(device: torch.device) -> torch.dtype:

@@ -38,7 +38,7 @@ def _record(session: Session, name: str, value: Any) -> None:
     runtime, settings = session.runtime, session.settings
     if is_being_traced() or (in_backward() and torch.is_grad_enabled()):  # a checkpoint's recompute
         return
-    if not runtime.dispatcher.subscribers(Save.handler, Mode.TRAIN):
+    if not runtime.dispatcher.subscribers[Save.handler, Mode.TRAIN]:
         runtime.dispatcher.add(SaveHook(settings, Values("saved", settings.disk_budget_mb)))
     if not runtime.steps.started:
         session.run.rank, session.run.world_size = rank_and_world_size()

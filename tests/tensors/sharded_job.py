@@ -17,9 +17,10 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from hyperhooks.records import Stats
 from hyperhooks.tensors import tensor_stats
-from hyperhooks.tensors.measure import local, measure
+from hyperhooks.tensors.measure import measure
 from hyperhooks.tensors.norms import Norms
 from hyperhooks.tensors.packed import merge
+from hyperhooks.tensors.unwrap import local
 
 RANKS = 4
 

@@ -74,7 +74,7 @@ def test_malformed_arguments_are_refused():
     with pytest.raises(ValueError, match="not a plan"):
         kernel.native.measure(0, b"\0" * 72, False, True, 1)
     with pytest.raises(ValueError, match="not a buffer"):
-        kernel.native.norms([0, 1, 99], 1)
+        kernel.native.norms([0], [1], [99], 1)
 
 
 @needs_kernel

@@ -17,8 +17,7 @@ from hyperhooks.events.casts import Cast
 from hyperhooks.findings import Code, Severity
 from hyperhooks.hooks.precision.losses import FP8_OF_OPERAND, Loss, cast_as_if, measure_cast
 from hyperhooks.hooks.stats import name_filter
-from hyperhooks.tensors.measure import local
-from hyperhooks.tensors.unwrap import is_lazy
+from hyperhooks.tensors.unwrap import is_lazy, local
 
 UNDERFLOW = Code(
     "fp8-underflow",

@@ -13,7 +13,8 @@ import torch
 
 from hyperhooks.events import GradientNorms, Param
 from hyperhooks.records import Stats, TensorInfo
-from hyperhooks.tensors.measure import describe, local, measure
+from hyperhooks.tensors.measure import describe, measure
+from hyperhooks.tensors.unwrap import local
 
 _BLOCK = re.compile(r"(?:[^.]+\.)*?\d+(?=\.)")
 _MOST_SAMPLED_LAYERS = 64

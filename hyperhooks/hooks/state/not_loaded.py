@@ -14,8 +14,7 @@ from hyperhooks.findings import Code, Finding, Severity
 from hyperhooks.hooks.state.renames import Renaming, find_renamings, may_be_meant, nested_keys
 from hyperhooks.hooks.state.slots import Slot, at, common_owner, listed, root_fact, slots_in
 from hyperhooks.tensors.fingerprints import Fingerprint, fingerprints_of
-from hyperhooks.tensors.measure import local
-from hyperhooks.tensors.unwrap import is_lazy
+from hyperhooks.tensors.unwrap import is_lazy, local
 
 CHECK = "checkpoint-not-loaded"
 NOT_LOADED = Code(

@@ -18,8 +18,8 @@ from hyperhooks.events.state import DataWatch, TensorsAllocated, TensorsCopied
 from hyperhooks.findings import Code, Finding, Severity
 from hyperhooks.hooks.state.slots import Slot, at, common_owner, listed, root_fact
 from hyperhooks.tensors.fingerprints import Fingerprint, fingerprints_of
-from hyperhooks.tensors.measure import local
 from hyperhooks.tensors.nested import flatten
+from hyperhooks.tensors.unwrap import local
 from hyperhooks.trace.ops import READS_ONLY_FIRST
 
 CHECK = "uninitialized-tensor"

@@ -60,7 +60,7 @@ class Taping:
 
     def _before(self, inputs: Sequence[Any]) -> bool:
         runtime, stack = self._runtime, self._runtime.calls.stack
-        if not runtime.dispatcher.subscribers(GraphCall.handler, TRAIN) or runtime.steps.repeating:
+        if not runtime.dispatcher.subscribers[GraphCall.handler, TRAIN] or runtime.steps.repeating:
             return False
         grad_enabled = torch.is_grad_enabled() or (in_function_forward() and is_checkpointing())
         if stack:

@@ -12,6 +12,7 @@ from torch.utils.data import get_worker_info
 from hyperhooks._torch.tracing import transparent
 from hyperhooks._torch.training import NEW_FETCHER
 from hyperhooks.events.examples import Examples
+from hyperhooks.events.loop import TRAIN
 from hyperhooks.objects import first_items
 from hyperhooks.runtime.patching import observe
 
@@ -23,9 +24,7 @@ _MOST_EXAMPLES = 64
 
 
 def _announce(runtime: Runtime, examples: Any) -> None:
-    if isinstance(examples, list) and runtime.dispatcher.subscribers(
-        Examples.handler, runtime.steps.stamp()[2]
-    ):
+    if isinstance(examples, list) and runtime.dispatcher.subscribers[Examples.handler, TRAIN]:
         fields = {
             str(name): value
             for example in examples[:_MOST_EXAMPLES]

@@ -10,7 +10,7 @@ from torch import Tensor
 from hyperhooks.events import Mode
 from hyperhooks.events.casts import Cast
 from hyperhooks.runtime.patching import observe
-from hyperhooks.tensors.measure import local
+from hyperhooks.tensors.unwrap import local
 
 if TYPE_CHECKING:
     from hyperhooks.runtime.core import Runtime

@@ -106,14 +106,14 @@ class FunctionMode(TorchFunctionMode):
             grad_enabled = is_checkpointing()
             in_function = not grad_enabled
         taped = TorchCall(*runtime.steps.stamp(), func, args, kwargs, grad_enabled, root, module, in_function)
-        runtime.emit(taped)  # type: ignore[arg-type]
+        runtime.emit(taped)
         return call, True
 
     def _after(self, call: FunctionCall | None, taped: bool, result: Any) -> None:
         if call is not None:
             self.runtime.emit(FunctionReturn(call.step, call.micro, call.mode, call, result))
         if taped:
-            self.runtime.emit(TorchReturn(*self.runtime.steps.stamp(), result))  # type: ignore[arg-type]
+            self.runtime.emit(TorchReturn(*self.runtime.steps.stamp(), result))
 
 
 class FunctionLens(Lens):
@@ -150,7 +150,7 @@ class FunctionLens(Lens):
             self._awaits_backward, self._mode.taped_calls_left = True, _MOST_TAPED_CALLS
         if mode is not Mode.REPLAY:
             has_room = self._mode.taped_calls_left > 0 and self._overruns < _MOST_OVERRUNS
-            is_heard = bool(self._runtime.dispatcher.subscribers(TorchCall.handler, Mode.TRAIN))
+            is_heard = bool(self._runtime.dispatcher.subscribers[TorchCall.handler, Mode.TRAIN])
             self._mode.tapes = self._awaits_backward and is_heard and has_room
         self.close() if failed and mode is not Mode.REPLAY else self._switch()
 

@@ -18,7 +18,13 @@ from torch.nn import Module
 
 from hyperhooks._torch.autograd import next_node_number
 from hyperhooks._torch.modules import parameters_in
-from hyperhooks._torch.tracing import frame_callback, is_compiling, never_compiled, transparent
+from hyperhooks._torch.tracing import (
+    frame_callback,
+    is_compiling,
+    is_dynamo_tracing,
+    never_compiled,
+    transparent,
+)
 from hyperhooks.runtime.patching import observe, replace
 from hyperhooks.runtime.probes.data_parallel import as_training_thread
 from hyperhooks.runtime.replicas import Replica
@@ -74,20 +80,25 @@ def install(runtime: Runtime) -> None:
     @functools.wraps(original)
     @transparent
     def call(module: Module, /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling():
+        if is_dynamo_tracing():
             return original(module, *args, **kwargs)
-        if replicas.known and get_ident() != runtime.thread and (replica := replicas.start(module)):
-            return call_replica(replica, module, args, kwargs)
-        if runtime.busy:
-            return original(module, *args, **kwargs)
-        if calls.blind:
-            if (spans := calls.spans) is None or get_ident() != runtime.thread:
-                return original(module, *args, **kwargs)
+        if (
+            calls.blind
+            and (spans := calls.spans) is not None
+            and get_ident() == runtime.thread
+            and not runtime.busy
+        ):
             # This is all that a steady step pays for a module. With it, the graph tells where a NaN was born.
             first = next_node_number()
             output = original(module, *args, **kwargs)
             spans.append((first, next_node_number(), id(module)))
             return output
+        if is_compiling():
+            return original(module, *args, **kwargs)
+        if replicas.known and get_ident() != runtime.thread and (replica := replicas.start(module)):
+            return call_replica(replica, module, args, kwargs)
+        if runtime.busy or calls.blind:
+            return original(module, *args, **kwargs)
         if get_ident() != runtime.thread and not may_enter(module):
             return original(module, *args, **kwargs)
         # The callback is set between the graphs of a compiled region.

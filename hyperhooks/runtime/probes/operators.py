@@ -31,9 +31,8 @@ from hyperhooks._torch.tracing import frame_callback, never_compiled
 from hyperhooks.events import Detail, Mode, Root
 from hyperhooks.events.operators import LOSS_CODE, Lines, Operator, Site, calling_lines, recorded_site
 from hyperhooks.runtime.lens import Lens
-from hyperhooks.tensors.measure import local
 from hyperhooks.tensors.nested import flatten
-from hyperhooks.tensors.unwrap import readable, unobserved
+from hyperhooks.tensors.unwrap import local, readable, unobserved
 
 if TYPE_CHECKING:
     from hyperhooks.runtime.core import Runtime
@@ -96,7 +95,7 @@ class OperatorWatcher(PassiveMode):
     def listen(self, mode: Mode | None) -> None:
         self.mode, self._for_replay = mode, mode is Mode.REPLAY
         if mode is not None:
-            subscribers = self.runtime.dispatcher.subscribers(Operator.handler, mode)
+            subscribers = self.runtime.dispatcher.subscribers[Operator.handler, mode]
             self._lines = any(getattr(context.hook, "operator_lines", False) for _, context in subscribers)
             self._inputs = any(getattr(context.hook, "operator_inputs", False) for _, context in subscribers)
 
@@ -137,7 +136,7 @@ class OperatorWatcher(PassiveMode):
             event = Operator(
                 run.step, run.micro, mode, func, name, site, node, args, kwargs, result, overwritten
             )
-            runtime.emit(event)  # type: ignore[arg-type]
+            runtime.emit(event)
 
     def _place(self, operator: str, mode: Mode) -> tuple[Mode, Site | None, str | None]:
         """The running operator's mode, its site, and in backward its node's name."""

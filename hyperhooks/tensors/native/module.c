@@ -58,11 +58,11 @@ static PyObject *py_measure(PyObject *module, PyObject *const *args, Py_ssize_t 
     return PyBytes_FromStringAndSize((const char *)&stats, sizeof stats);
 }
 
-static bool read_buffers(PyObject *list, Buffer *buffers, Py_ssize_t count) {
+static bool read_buffers(PyObject *addresses, PyObject *counts, PyObject *codes, Buffer *buffers, Py_ssize_t count) {
     for (Py_ssize_t i = 0; i < count; i++) {
-        buffers[i].data = PyLong_AsVoidPtr(PyList_GetItem(list, 3 * i));
-        buffers[i].count = PyLong_AsLongLong(PyList_GetItem(list, 3 * i + 1));
-        buffers[i].format = PyLong_AsLong(PyList_GetItem(list, 3 * i + 2));
+        buffers[i].data = PyLong_AsVoidPtr(PyList_GetItem(addresses, i));
+        buffers[i].count = PyLong_AsLongLong(PyList_GetItem(counts, i));
+        buffers[i].format = PyLong_AsLong(PyList_GetItem(codes, i));
         if (PyErr_Occurred()) return false;
         if (buffers[i].count < 0 || (unsigned)buffers[i].format >= FORMAT_COUNT) return refuse("not a buffer");
     }
@@ -70,14 +70,17 @@ static bool read_buffers(PyObject *list, Buffer *buffers, Py_ssize_t count) {
 }
 
 static PyObject *py_norms(PyObject *module, PyObject *args) {
-    PyObject *list, *bytes = NULL;
+    PyObject *addresses, *counts, *codes, *bytes = NULL;
     int threads;
-    if (!PyArg_ParseTuple(args, "O!i", &PyList_Type, &list, &threads)) return NULL;
-    Py_ssize_t count = PyList_Size(list) / 3;
+    if (!PyArg_ParseTuple(args, "O!O!O!i", &PyList_Type, &addresses, &PyList_Type, &counts, &PyList_Type, &codes,
+                          &threads))
+        return NULL;
+    Py_ssize_t count = PyList_Size(addresses);
+    if (PyList_Size(counts) != count || PyList_Size(codes) != count) return refuse("lists of unequal length");
     Buffer *buffers = malloc(count * (sizeof(Buffer) + sizeof(double)) + 1);
     if (!buffers) return PyErr_NoMemory();
     double *results = (double *)(buffers + count);
-    if (read_buffers(list, buffers, count)) {
+    if (read_buffers(addresses, counts, codes, buffers, count)) {
         PyThreadState *state = PyEval_SaveThread();
         bool done = norms(path, buffers, count, threads, results);
         PyEval_RestoreThread(state);
