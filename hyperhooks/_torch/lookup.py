@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 DECLARED: list[str] = []
@@ -110,4 +111,13 @@ def attribute(path: str, fallback: Callable[[Any], Any] | None = None) -> Callab
                 raise Unavailable(path) from None
             return fallback(holder)
 
+    read.__name__ = name
     return read
+
+
+def read_all(read: Callable[[Any], Any], holders: Sequence[Any]) -> list[Any]:
+    """What an `attribute` gives for each holder, with no Python call for each where all have it."""
+    try:
+        return list(map(attrgetter(read.__name__), holders))
+    except AttributeError:
+        return list(map(read, holders))

@@ -7,7 +7,7 @@ much to call for every parameter on every step.
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from hyperhooks._torch.lookup import Name, attribute
@@ -46,11 +46,6 @@ WRAPPED_CHILD = {
     "FullyShardedDataParallel": "_fsdp_wrapped_module",
     "ActivationWrapper": "_checkpoint_wrapped_module",
 }
-
-
-def parameters_at(places: Iterable[Any]) -> list[Tensor | None]:
-    """For each place, the parameter `key` of the module `owner()`. Raises if one of them is gone."""
-    return [place.owner()._parameters[place.key] for place in places]
 
 
 def is_compiled_function(function: Any) -> bool:

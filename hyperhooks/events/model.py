@@ -8,20 +8,20 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import compress, repeat
-from operator import is_not
+from itertools import chain, compress, repeat
+from operator import attrgetter, getitem, is_not, methodcaller
 from typing import TYPE_CHECKING, Any
 
+from hyperhooks._torch.lookup import read_all
 from hyperhooks._torch.modules import (
     WRAPPED_CHILD,
     child_table,
     compiled_call,
     is_compiled_function,
     parameter_table,
-    parameters_at,
 )
 from hyperhooks.events.keepers import KEEPERS
 from hyperhooks.events.optimizers import gradient_of, own_gradients
@@ -36,6 +36,9 @@ _WRAPPED_CHILD = {
     "Float16Module": "module",
     "_FabricModule": "_forward_module",
 }
+_OWNER, _KEY, _MODULE = map(attrgetter, ("owner", "key", "module"))
+_FOLLOW: Callable[[Any], Any] = weakref.ref.__call__
+_VALUES = methodcaller("values")
 
 
 def wrapped_child(module: Module) -> Module | None:
@@ -103,22 +106,23 @@ class Param:
 def tensors_of(parameters: Sequence[Param]) -> list[Tensor | None]:
     """The `tensor` of each, with no call for each."""
     try:
-        return parameters_at(parameters)
-    except (AttributeError, KeyError):
+        tables = read_all(parameter_table, list(map(_FOLLOW, map(_OWNER, parameters))))
+        return list(map(getitem, tables, map(_KEY, parameters)))
+    except (AttributeError, KeyError):  # a module is gone, or has lost a parameter
         return [param.tensor for param in parameters]
 
 
 def gradients_of(parameters: Sequence[Param]) -> tuple[list[Param], list[Tensor]]:
     """The parameters that have a gradient, and these gradients."""
     tensors = tensors_of(parameters)
-    gradients: list[Any]
-    if KEEPERS:
-        gradients = [
+    gradients: Any = (
+        own_gradients(tensors)
+        if not KEEPERS
+        else [
             None if tensor is None or param.root.hidden_gradients else gradient_of(tensor)
             for param, tensor in zip(parameters, tensors, strict=True)
         ]
-    else:
-        gradients = own_gradients(tensors)
+    )
     are_there = list(map(is_not, gradients, repeat(None)))
     return list(compress(parameters, are_there)), list(compress(gradients, are_there))
 
@@ -224,14 +228,11 @@ class Root:
                 self._walk(child, name if child is inner else prefix + key, found, (*above, id(module)))
 
     def _read_outline(self) -> list[int]:
-        members: list[Any] = []
-        for node in self.nodes.values():
-            if (module := node.module()) is not None:
-                members += parameter_table(module).values()
-                if isinstance(children := child_table(module), dict):  # a scripted module has a stand-in
-                    members += children.values()
-                members.append(compiled_call(module))
-        return list(map(id, members))
+        modules = [module for module in map(_FOLLOW, map(_MODULE, self.nodes.values())) if module is not None]
+        # A scripted module has a stand-in for its table of children.
+        children = [table for table in read_all(child_table, modules) if isinstance(table, dict)]
+        members = chain.from_iterable(map(_VALUES, chain(read_all(parameter_table, modules), children)))
+        return list(map(id, chain(members, read_all(compiled_call, modules))))
 
 
 def _trunk(names: list[str]) -> str:

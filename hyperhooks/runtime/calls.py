@@ -229,9 +229,12 @@ class Calls:
                 count = visit.count = counts.get(key, 0)
                 counts[key] = count + 1
             if self._subscribers["on_module_call", visit.mode]:
-                stamp = self._run.step, visit.micro, visit.mode
                 place = visit.root, visit.name, visit.module, visit.count, visit.parent
-                self._runtime.emit(ModuleCall(*stamp, *place, visit.grad_enabled, args, kwargs))
+                self._runtime.emit(
+                    ModuleCall(
+                        self._run.step, visit.micro, visit.mode, *place, visit.grad_enabled, args, kwargs
+                    )
+                )
         self.stack.append(visit)
         self.blind = not self.is_detailed
         if visit.compiled:
@@ -253,6 +256,8 @@ class Calls:
                 lens.leave(visit.mode, failed)
 
     def leave(self, visit: Visit, output: Any) -> None:
+        if (call := visit.call) is not None and call.grad_enabled:
+            self.gradients.confirm_when_reached(call, output)  # while no lens is on for the loss code
         self._pop(visit, failed=False)
         module, visit.module = visit.module, None  # the graph keeps this visit, and must not keep the model
         if visit.announced:
@@ -264,9 +269,7 @@ class Calls:
             )
             if self._wants_gradients and self._run.recomputation is None:
                 self.gradients.listen(visit, output, step)
-        if (call := visit.call) is not None:
-            if call.grad_enabled:
-                self.gradients.confirm_when_reached(call, output)
+        if call is not None:
             self._runtime.emit(RootReturn(*self._steps.stamp(visit.mode), call, module, output))
             self._steps.end_call(call)
 

@@ -19,6 +19,8 @@ _ENCODERS: dict[str, Callable[[Any, int], pa.RecordBatch]] = {"stats": encode_st
 _SEGMENT_BYTES = {"stats": 8 * 2**20, "series": 2 * 2**20}
 """Bounds the memory and the time that sealing takes, also at exit."""
 _END_OF_STREAM_BYTES = 8
+_MEMORY = pa.system_memory_pool()
+"""It shares the memory that training has freed. Arrow's default pool would claim tens of MB for itself."""
 _ROWS_ACROSS_RANKS = 1_000_000
 
 
@@ -40,7 +42,7 @@ class Journal:
 
     def append(self, items: Sequence[Any]) -> None:
         """Add one batch, with dictionaries of its own, in one write."""
-        sink = pa.BufferOutputStream()
+        sink = pa.BufferOutputStream(_MEMORY)
         options = pa.ipc.IpcWriteOptions(use_threads=False)
         with pa.ipc.new_stream(sink, SCHEMAS[self._table], options=options) as stream:
             batch = _ENCODERS[self._table](items, self._rank)
@@ -68,7 +70,7 @@ class Journal:
         if checksums.sound_batches(data, size).damage:
             return  # a new checksum would vouch for it
         options = pa.ipc.IpcReadOptions(use_threads=False)
-        table = pa.ipc.open_stream(data, options=options).read_all()
+        table = pa.ipc.open_stream(data, options=options, memory_pool=_MEMORY).read_all()
         sealed = journal.with_suffix(paths.SEALED_SUFFIX).name
         self._files.write_once(sealed, [to_parquet(table, self._group_rows)], durable=True)
         journal.unlink()
@@ -76,16 +78,17 @@ class Journal:
 
 def to_parquet(table: pa.Table, least_rows: int) -> memoryview:
     # Into memory: in a forked child, a ParquetWriter's finalizer would write to the parent's file.
-    sink = pa.BufferOutputStream()
+    sink = pa.BufferOutputStream(_MEMORY)
     with pq.ParquetWriter(sink, table.schema, **_parquet_options(table.schema)) as writer:
         for group in _row_groups(table, least_rows):
-            writer.write_table(group.unify_dictionaries().combine_chunks(), MAX_GROUP_ROWS)
+            writer.write_table(group.unify_dictionaries(_MEMORY).combine_chunks(_MEMORY), MAX_GROUP_ROWS)
     return memoryview(sink.getvalue())
 
 
 def _parquet_options(schema: pa.Schema) -> dict[str, Any]:
     floats = [field.name for field in schema if field.type == pa.float64()]
     return {
+        "memory_pool": _MEMORY,
         "compression": "zstd",
         "use_dictionary": [field.name for field in schema if field.type == TEXT],
         "use_byte_stream_split": [*floats, "sketch.list.element", "unpadded.list.element"],

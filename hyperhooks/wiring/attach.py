@@ -17,7 +17,7 @@ from hyperhooks.events.ending import is_failure, is_interactive, status_after
 from hyperhooks.events.model import unwrap
 from hyperhooks.findings import NO_TRAINING, Check, Finding, Lapse, TrainingFault, Verdict, verdict_of
 from hyperhooks.rules import Rule
-from hyperhooks.runtime.updates import inner_optimizer
+from hyperhooks.runtime.holdings import inner_optimizer
 from hyperhooks.wiring import session as sessions
 from hyperhooks.wiring.exit_status import fail_at_exit
 from hyperhooks.wiring.older_optimizers import OlderOptimizers

@@ -9,8 +9,8 @@ from torch.optim import Optimizer
 
 from hyperhooks.config import Rule
 from hyperhooks.objects import attributes
+from hyperhooks.runtime.holdings import inner_optimizer
 from hyperhooks.runtime.patching import observe
-from hyperhooks.runtime.updates import inner_optimizer
 from hyperhooks.runtime.variables import instances_in_scope
 
 if TYPE_CHECKING:

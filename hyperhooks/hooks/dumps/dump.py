@@ -47,7 +47,7 @@ class DumpHook(StatsHook):
         if settings.source:
             self.on_module_call = self.hear_module_call
         if type(self).take is DumpHook.take and read and values is None and not settings.source:
-            self.take = Context.record
+            self.take = Context.record  # type: ignore[assignment,method-assign]
 
     def is_due(self, step: int, context: Context) -> bool:
         ranks = self.settings.ranks

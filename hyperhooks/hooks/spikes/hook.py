@@ -91,14 +91,9 @@ class SpikeHook(Hook):
         if self._kept and step - self._kept[-1][0] <= LEAD_STEPS and size < 10 * self._kept[-1][1]:
             return False
         sizes = [size for _, size in self._kept]
-        bar = (
-            0.0
-            if len(sizes) < _ALWAYS_KEPT
-            else median(sizes)
-            if len(sizes) < 3 * _ALWAYS_KEPT
-            else max(sizes)
-        )
-        return size > bar
+        if len(sizes) < _ALWAYS_KEPT:
+            return True
+        return size > (median(sizes) if len(sizes) < 3 * _ALWAYS_KEPT else max(sizes))
 
     def _report(self, rises: dict[str, tuple[float, float, list[float]]], context: Context) -> None:
         run, ring = context.run, list(self._ring)
@@ -116,11 +111,9 @@ class SpikeHook(Hook):
         lines = [" and ".join(risen).capitalize() + "."]
         mover = _moved_first(steps)
         if mover is not None:
-            lines.append(
-                "{layer} moved first: at step {step} its {what} was {ratio:.3g} times the usual.".format(
-                    **mover
-                )
-            )
+            layer = f"Layer {mover['layer']}" if mover["layer"][:1].isdigit() else mover["layer"]
+            rise = "at step {step} its {what} was {ratio:.3g} times the usual".format(**mover)
+            lines.append(f"{layer} moved first: {rise}.")
         loss_rise = rises["loss"][0] if "loss" in rises else 0.0
         odd_field, oddness = _odd_input(steps)
         whose = f"The batch of rank {run.rank}" if run.world_size > 1 else "The batch"

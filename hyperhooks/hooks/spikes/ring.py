@@ -12,9 +12,10 @@ import numpy as np
 import torch
 
 from hyperhooks.events import GradientNorms, Param
+from hyperhooks.events.model import tensors_of
 from hyperhooks.records import Stats, TensorInfo
 from hyperhooks.tensors.measure import describe, measure
-from hyperhooks.tensors.unwrap import local
+from hyperhooks.tensors.unwrap import PLAIN_TYPES, local
 
 _BLOCK = re.compile(r"(?:[^.]+\.)*?\d+(?=\.)")
 _MOST_SAMPLED_LAYERS = 64
@@ -38,32 +39,32 @@ class WeightSampler:
             layers.setdefault(layer_of(param, several_roots), []).append(param)
         names = list(layers)[:: max(1, math.ceil(len(layers) / _MOST_SAMPLED_LAYERS))]
         self.layers = names
-        self._picks = []
         self._layer_sizes = np.array([sum(sizes[param] for param in layers[name]) for name in names])
-        for name in names:
-            largest = max(layers[name], key=sizes.__getitem__)
-            count = min(_SAMPLE_SIZE, sizes[largest])
-            # An odd stride does not keep to a few columns.
-            self._picks.append((largest, sizes[largest], (count,), ((sizes[largest] // count - 1) | 1,)))
+        self._sampled = [max(layers[name], key=sizes.__getitem__) for name in names]
+        self._sizes = [sizes[param] for param in self._sampled]
+        self._counts = [min(_SAMPLE_SIZE, size) for size in self._sizes]
+        # An odd stride does not keep to a few columns.
+        self._strides = [
+            (size // count - 1) | 1 for size, count in zip(self._sizes, self._counts, strict=True)
+        ]
 
     def take(self) -> torch.Tensor | None:
-        views = []
-        for param, size, shape, stride in self._picks:
-            tensor = param.tensor
-            if tensor is not None and type(tensor) is not torch.nn.Parameter:
-                tensor = local(tensor)
-            if tensor is None or tensor.numel() != size:
-                return None
-            views.append(tensor.as_strided(shape, stride))
+        tensors: list[Any] = tensors_of(self._sampled)
+        if not PLAIN_TYPES.issuperset(map(type, tensors)):
+            tensors = [local(tensor) for tensor in tensors if tensor is not None]
+        if list(map(torch.Tensor.numel, tensors)) != self._sizes:
+            return None
         try:
-            return torch.cat(views)
+            return torch.cat(
+                list(map(torch.Tensor.as_strided, tensors, zip(self._counts), zip(self._strides)))
+            )
         except (RuntimeError, ValueError):  # no layers, or a model that is spread over several devices
             return None
 
     def update_norms(self, before: torch.Tensor, after: torch.Tensor) -> dict[str, float]:
         """Estimates, as if all of a layer's weights had moved like its sample."""
         change = after.cpu().double().numpy() - before.cpu().double().numpy()
-        parts = np.split(change, np.cumsum([shape[0] for _, _, shape, _ in self._picks])[:-1])
+        parts = np.split(change, np.cumsum(self._counts)[:-1])
         squares = np.array([np.square(part).mean() for part in parts])
         return dict(zip(self.layers, np.sqrt(squares * self._layer_sizes).tolist(), strict=True))
 
@@ -71,7 +72,7 @@ class WeightSampler:
 def _local_size(param: Param) -> int:
     """0 for a tensor that a strided view cannot sample."""
     tensor = None if param.tensor is None else local(param.tensor)
-    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    plain = type(tensor) in PLAIN_TYPES
     if tensor is None or not plain or tensor.is_meta or tensor.layout is not torch.strided:
         return 0
     dense = tensor.is_contiguous() or (

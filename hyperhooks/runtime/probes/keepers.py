@@ -12,6 +12,7 @@ from torch import Tensor
 from hyperhooks._torch.tracing import is_compiling, transparent
 from hyperhooks.events.keepers import KEEPERS, Keeper
 from hyperhooks.events.loop import StageInput
+from hyperhooks.runtime.kept_updates import after_kept_update, before_kept_update
 from hyperhooks.runtime.patching import observe
 from hyperhooks.runtime.probes.backward import Seeds, observe_backward
 from hyperhooks.runtime.variables import instances_in_scope
@@ -50,10 +51,10 @@ class Library:
             return [made]
 
         def after(made: list[Any], _: None) -> None:
-            updates.leave_library()
+            self._leave_library()
             self._adopt(made)
 
-        observe(self._runtime, kind, "__init__", before, after, updates.leave_library)
+        observe(self._runtime, kind, "__init__", before, after, self._leave_library)
 
     def updates_in(self, kind: type, method: str, holders: Callable[[Any], Sequence[Any]]) -> None:
         """This method makes one update, or skips it, for the objects that `holders` finds in its receiver."""
@@ -63,9 +64,9 @@ class Library:
             self._runtime.calls.close_lenses()
             self._remove_hooks()
             keepers = self._adopt(holders(receiver))
-            return updates.before_kept_update(keepers) or None
+            return before_kept_update(updates, keepers) or None
 
-        observe(self._runtime, kind, method, before, updates.after_kept_update, updates.leave_library)
+        observe(self._runtime, kind, method, before, partial(after_kept_update, updates), self._leave_library)
 
     def runs_backward_in(self, owner: Any, function: str, seeds: Callable[..., Seeds]) -> None:
         """This function calls the autograd engine directly. `seeds` is given its arguments."""
@@ -86,6 +87,9 @@ class Library:
         keepers = [self._keepers[self._scaling]] if self._scaling in self._keepers else self._keepers.values()
         scales = (keeper.loss_scale() for keeper in keepers if keeper.trained)
         return next((scale for scale in scales if scale is not None), None)
+
+    def _leave_library(self, _: object = None) -> None:
+        self._runtime.updates.in_library = False
 
     def _adopt(self, holders: Sequence[Any]) -> list[Keeper]:
         for holder in holders:

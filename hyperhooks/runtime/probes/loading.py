@@ -15,9 +15,9 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from hyperhooks._torch.checkpoints import DISTRIBUTED, MAKE_OPTIMIZER_STATE
 from hyperhooks.events.source import frames, source_line
 from hyperhooks.events.state import OptimizerLoaded, PlateauStep, SchedulerMade, WeightsLoaded
+from hyperhooks.runtime.holdings import inner_optimizer
 from hyperhooks.runtime.late_patches import when_imported
 from hyperhooks.runtime.patching import observe, replace
-from hyperhooks.runtime.updates import inner_optimizer
 
 if TYPE_CHECKING:
     from hyperhooks.runtime.core import Runtime

@@ -83,7 +83,7 @@ def _copy(tensor: Tensor) -> Tensor | None:
 class OperatorWatcher(PassiveMode):
     def __init__(self, runtime: Runtime) -> None:
         super().__init__()
-        self.runtime = runtime
+        self.runtime, self._run = runtime, runtime.run
         self.mode: Mode | None = None
         self.root: Root | None = None
         self._lines = self._inputs = self._for_replay = False
@@ -108,19 +108,23 @@ class OperatorWatcher(PassiveMode):
     @never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        runtime = self.runtime
-        idle = self.mode is None or runtime.busy or runtime.replaying != self._for_replay
-        if idle or frame_callback() is not None:
+        runtime, mode = self.runtime, self.mode
+        if (
+            mode is None
+            or runtime.busy
+            or runtime.replaying != self._for_replay
+            or frame_callback() is not None
+        ):
             return func(*args, **kwargs)
         _, run, name, computes, written = _traits.get(id(func)) or _study(func)
         if not computes:
             # Half of all operators are views. Only the node that one may have made needs a place.
             if _is_grad_enabled() or not is_outside_function():
-                runtime.shield(self._place, name, self.mode)
+                runtime.shield(self._place, name, mode)
             return run(*args, **kwargs)
         overwritten = runtime.shield(self._overwritten, written, args, kwargs) if written else ()
         result = run(*args, **kwargs)
-        runtime.shield(self._tell, func, name, args, kwargs, result, overwritten)
+        runtime.shield(self._tell, mode, func, name, args, kwargs, result, overwritten)
         return result
 
     def _overwritten(self, written: Any, args: Any, kwargs: Any) -> list[tuple[Tensor, Tensor | None]]:
@@ -128,15 +132,14 @@ class OperatorWatcher(PassiveMode):
         tensors = values if all(type(item) is Tensor for item in values) else dict(flatten(values)).values()
         return [(tensor, _copy(tensor) if self._inputs else None) for tensor in tensors]
 
-    def _tell(self, func: Any, name: str, args: Any, kwargs: Any, result: Any, overwritten: Any) -> None:
-        runtime, mode = self.runtime, self.mode
-        if mode is not None:
-            mode, site, node = self._place(name, mode)
-            run = runtime.run
-            event = Operator(
-                run.step, run.micro, mode, func, name, site, node, args, kwargs, result, overwritten
-            )
-            runtime.emit(event)
+    def _tell(
+        self, mode: Mode, func: Any, name: str, args: Any, kwargs: Any, result: Any, overwritten: Any
+    ) -> None:
+        mode, site, node = self._place(name, mode)
+        step, micro = self._run.step, self._run.micro
+        self.runtime.emit(
+            Operator(step, micro, mode, func, name, site, node, args, kwargs, result, overwritten)
+        )
 
     def _place(self, operator: str, mode: Mode) -> tuple[Mode, Site | None, str | None]:
         """The running operator's mode, its site, and in backward its node's name."""
@@ -144,13 +147,18 @@ class OperatorWatcher(PassiveMode):
         if task == -1:
             return mode, self._forward_site(operator, self._sites, None), None
         node = running_node()
-        inner = self._recomputing_task not in (-1, task) and self._recomputed_sites
-        site = None if node is None else (inner or self._sites).get(node_number(node))
-        if (self.runtime.calls.stack or _is_grad_enabled()) and self._is_recomputing():
+        is_inner = self._recomputed_sites and self._recomputing_task not in (-1, task)
+        site = (
+            None
+            if node is None
+            else (self._recomputed_sites if is_inner else self._sites).get(node_number(node))
+        )
+        builds_graph = _is_grad_enabled()
+        if (builds_graph or self.runtime.calls.stack) and self._is_recomputing():
             self._recomputing_task = task if self._recomputing_task == -1 else self._recomputing_task
             site = self._forward_site(operator, self._recomputed_sites, site)
             return mode if mode is Mode.REPLAY else Mode.RECOMPUTE, site, None
-        if site is not None and _is_grad_enabled():  # it builds a graph, as for a penalty
+        if builds_graph and site is not None:  # as for a penalty
             self._sites.setdefault(next_node_number() - 1, site)
         return mode, site, "backward" if node is None else node.name().rpartition("::")[2]
 

@@ -25,7 +25,7 @@ def install(runtime: Runtime) -> None:
     def after(backwards: int, _: Any) -> None:
         run.in_schedule = False
         if run.backwards > backwards:
-            norms = updates.measure_again()
+            norms = updates.measure_all()
             runtime.emit(GradientsReduced(*runtime.steps.stamp(), norms))
             updates.await_update(norms)
 

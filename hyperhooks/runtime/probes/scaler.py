@@ -8,8 +8,8 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from hyperhooks._torch.training import loss_scale_of
+from hyperhooks.runtime.holdings import inner_optimizer
 from hyperhooks.runtime.patching import observe
-from hyperhooks.runtime.updates import inner_optimizer
 
 if TYPE_CHECKING:
     from hyperhooks.runtime.core import Runtime
