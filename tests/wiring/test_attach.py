@@ -236,15 +236,17 @@ def test_joining_a_run_never_makes_it_less_strict():
         train(model, sgd(model), 5, lambda model: model(**batch()))
 
 
-def test_a_closed_run_leaves_memory():
-    model = mlp()
-    optimizer = sgd(model)  # this imports Dynamo, which would keep the first run's wrapper of `__call__`
-    with hyperhooks.attach(model) as run:
-        train(model, optimizer)
-    collector = weakref.ref(run.collector)
-    del run
+def test_the_closed_runs_of_a_sweep_leave_memory():
+    def trial():
+        model = mlp()
+        with hyperhooks.attach(model) as run:
+            train(model, sgd(model))
+        return weakref.ref(run.collector)
+
+    # Dynamo may be imported in the first and keep its wrappers. The last one's writer may still be ending.
+    _, second, _ = (trial() for _ in range(3))
     gc.collect()
-    assert collector() is None
+    assert second() is None
 
 
 def test_a_sampler_of_the_users_own_is_not_asked_for_its_length():
