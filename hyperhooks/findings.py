@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, fields
 from enum import Enum
 from typing import Any
 
+from hyperhooks.names import in_words
+
 
 class _Text(str, Enum):
     def __str__(self) -> str:
@@ -105,7 +107,7 @@ class Finding:
     def __str__(self) -> str:
         place = [f"step {self.step}"] if self.step is not None else []
         place += [f"rank {self.rank}"] if self.rank else []
-        place += [self.owner_fqn] if self.owner_fqn else []
+        place += [in_words(self.owner_fqn)] if self.owner_fqn else []
         lines = [f"hyperhooks {self.severity} [{self.code}] {', '.join(place)}".rstrip()]
         lines += [f"  {line}" for line in self.message.splitlines()]
         lines += [f"  Why it matters: {self.why_unsafe}"] if self.why_unsafe else []

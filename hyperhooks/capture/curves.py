@@ -89,7 +89,7 @@ class CurveRecorder(Hook):
         is_due = context.run.steps % _fit_gap(self._latest.curve) == 0
         if not event.micro and event.loss is not None and (is_due or self._runner.schedule.plan.passes):
             with unobserved():
-                self._step.samples = list(samples_behind(event.loss))
+                self._step.samples = samples_behind(event.loss)
 
     def on_backward_end(self, event: BackwardEnd, context: Context) -> None:
         step, steps = self._step, self._latest.curve.steps
@@ -130,18 +130,21 @@ class CurveRecorder(Hook):
         if curve.steps == 1:
             curve.trained = [p for optimizer in step.optimizers for p in optimizer.parameters if p.trainable]
             curve.trained = curve.trained or self._log.fed
-        curve.planned_rate = max(
-            (rate for item in step.optimizers for rate in item.planned_rates), default=0.0
-        )
+        rate = curve.planned_rate = 0.0
+        for optimizer in step.optimizers:
+            curve.planned_rate = max([curve.planned_rate, *optimizer.planned_rates])
+            rate = max(rate, optimizer.updates[-1].rate) if optimizer.updates else rate
         if event.loss is not None and math.isfinite(event.loss):
-            rate = max((item.updates[-1].rate for item in step.optimizers if item.updates), default=0.0)
             curve.add(Point(event.step, event.loss, rate))
-            self._add_fits(tally, step.samples, event.step, event.loss)
+            if step.samples:
+                self._add_fits(tally, step.samples, event.step, event.loss)
         if step.weights:
             self._add_update_size(curve, step.weights, event.step, context)
         if step.weights or curve.steps % WINDOW == 0:
             self._readings.send()
-        self._collect(event.step, context)
+        self._readings.collect()
+        if tally.has_new_fits:
+            _record_chance(tally, event.step, context)
         if curve.steps % (WINDOW if curve.steps < _EARLY_STEPS else _LATE_JUDGE_GAP) == 0:
             self._judge(tally, context, final=False)
 
@@ -168,9 +171,9 @@ class CurveRecorder(Hook):
             _note_fits, tally, [item._replace(values=(None, None)) for item in samples], step, loss
         )
         values = [part for item in samples for part in item.values]
-        if values and isinstance(values[0], Tensor):
-            self._readings.add(values, reader)
-        elif values:
+        if isinstance(values[0], Tensor):
+            self._readings.samples(values, reader)
+        else:  # from a trace, and so on the host already
             with np.errstate(all="ignore"):
                 reader(*values)
 
@@ -193,21 +196,21 @@ class CurveRecorder(Hook):
                 context.series("update_ratio", ratio, step)
 
         if parameters:
-            self._readings.add([side[p] for side in (before, after) for p in parameters], note)
-
-    def _collect(self, step: int, context: Context, wait: bool = False) -> None:
-        self._readings.collect(wait)
-        tally = self._latest
-        chance = tally.curve.chance if tally.has_new_fits and not tally.curve.takes_turns else None
-        if chance and chance > 1e-9:  # or the targets never vary, as a GAN's do not
-            context.series("chance_loss", chance, step)
-        tally.has_new_fits = False
+            self._readings.samples([side[p] for side in (before, after) for p in parameters], note)
 
     def on_run_end(self, event: RunEnd, context: Context) -> None:
         if (recent := self._latest.curve.recent) and self._tallies:
-            self._collect(recent[-1].step, context, wait=True)
+            self._readings.settle()
+            if self._latest.has_new_fits:
+                _record_chance(self._latest, recent[-1].step, context)
         for tally in self._tallies.values():
             self._judge(tally, context, final=True)
+
+
+def _record_chance(tally: _Tally, step: int, context: Context) -> None:
+    chance, tally.has_new_fits = None if tally.curve.takes_turns else tally.curve.chance, False
+    if chance and chance > 1e-9:  # or the targets never vary, as a GAN's do not
+        context.series("chance_loss", chance, step)
 
 
 def _fit_gap(curve: Curve) -> int:

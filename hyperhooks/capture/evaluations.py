@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -26,6 +25,14 @@ _MOST_TRACES = 64
 """A script may evaluate a new copy of its model on every step."""
 _FIRST_EVALUATIONS, _MOST_EVALUATIONS = 4, 64
 """After the first few, only those that start with a pass over a loader are recorded."""
+
+
+def _has_reset_statistics(root: Root, row: Evaluation) -> bool:
+    """As `update_bn` leaves them. A batch norm of the script's own may have no count of batches."""
+    first = next((layer.name for layer in row.train_layers if layer.running_mean), None)
+    if (norm := dict(root.named_modules()).get(first) if first else None) is None:
+        return False
+    return getattr(norm, "momentum", 0) is None or not getattr(norm, "num_batches_tracked", 1)
 
 
 class EvaluationRecorder(TracingHook):
@@ -62,8 +69,9 @@ class EvaluationRecorder(TracingHook):
         if event.mode is Mode.TRAIN:
             if data is not None and len(self._training_data) < 1024:
                 self._training_data.add(data)
-            # One call with no new batch since, as for pseudo-labels, was a part of this training pass.
-            self._open = {root: entry for root, entry in self._open.items() if data or entry[1].calls > 1}
+            if self._open and data is None:
+                # One call with no new batch since, as for pseudo-labels, was a part of this training pass.
+                self._open = {root: entry for root, entry in self._open.items() if entry[1].calls > 1}
         elif call.root.trained and not call.grad_enabled:
             self._count_call(event, data, loader_started)
 
@@ -101,11 +109,7 @@ class EvaluationRecorder(TracingHook):
                 # Where a `validation_step` calls the parts, the others are in the same mode.
                 self._models.read_modes(root)
                 row.train_layers = [layer for layer in row.model.layers.values() if layer.training]
-                first = next((layer.name for layer in row.train_layers if layer.running_mean), None)
-                norm: Any = dict(root.named_modules()).get(first or "?")
-                row.statistics_were_reset = bool(first) and (
-                    norm.momentum is None or not norm.num_batches_tracked
-                )
+                row.statistics_were_reset = _has_reset_statistics(root, row)
             self._open[root] = part, row
         if root in self._open and self._open[root][0] == part:
             row = self._open[root][1]

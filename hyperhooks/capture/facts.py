@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,12 +11,16 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from hyperhooks.capture.attention import ATTENTION_READERS
 from hyperhooks.capture.reads import pass_reads
+from hyperhooks.capture.sampled import sample_arguments, sample_result
+from hyperhooks.capture.signals import Signals
 from hyperhooks.capture.values import is_dense, is_ids, plain, read_integers, read_probabilities
 from hyperhooks.trace import Op
 from hyperhooks.trace.ops import Dropout, Lookup, Slice, Targets
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
+_MOST_ATTENTION_OPS, _ATTENTION_OPS_PER_LOOKUP = 24, 4
 
 
 def read_lookup(op: Op, input: Any = None, weight: Any = None, *_: Any, **__: Any) -> None:
@@ -109,7 +113,7 @@ def _dropout(op: Op, *_: Any, **__: Any) -> None:
         op.dropout = Dropout(rate, bool(active))
 
 
-READERS: dict[str, Callable[..., None]] = {
+_READERS: dict[str, Callable[..., None]] = {
     "embedding": read_lookup,
     "embedding_bag": read_lookup,
     "cross_entropy": _class_loss,
@@ -120,3 +124,29 @@ READERS: dict[str, Callable[..., None]] = {
     "narrow": _narrow,
     **dict.fromkeys((*_DROPOUTS, "scaled_dot_product_attention", "multi_head_attention_forward"), _dropout),
 }
+
+
+class FactReader:
+    """Reads the facts of one pass's operators."""
+
+    def __init__(self) -> None:
+        self.signals = Signals()
+        self._attention_left, self._attention_total = _ATTENTION_OPS_PER_LOOKUP, _MOST_ATTENTION_OPS
+
+    def before(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        if op.name in _READERS:
+            _READERS[op.name](op, *args, **kwargs)
+            if op.dropout and (layer := op.site.layer) and op.dropout.active == layer.training:
+                layer.dropout = layer.dropout or f"dropout at {op.site.line}"
+            if op.lookup is not None and op.targets is None:
+                self._attention_left = _ATTENTION_OPS_PER_LOOKUP
+        sample_arguments(op, args, kwargs)
+        if op.name in ATTENTION_READERS and min(self._attention_left, self._attention_total) > 0:
+            op.attention = ATTENTION_READERS[op.name](op, *args, **kwargs)
+            self._attention_left -= op.attention is not None
+            self._attention_total -= op.attention is not None
+        self.signals.before(op, args, kwargs)
+
+    def after(self, op: Op, result: Tensor) -> None:
+        sample_result(op, result)
+        self.signals.after(op, result)

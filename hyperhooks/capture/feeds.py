@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 from weakref import WeakSet
@@ -16,12 +15,12 @@ from hyperhooks.capture.values import is_dense
 from hyperhooks.collector.context import Context
 from hyperhooks.events import Batch, Event, Hook, Mode, Root, RootCall
 from hyperhooks.events.source import source_line
-from hyperhooks.records import Stats, TensorInfo
+from hyperhooks.records import Stats
 from hyperhooks.rules.runner import Runner
-from hyperhooks.tensors.measure import measure
 from hyperhooks.tensors.nested import flatten
-from hyperhooks.tensors.transfer import Fetch
+from hyperhooks.tensors.readings import Readings
 from hyperhooks.trace import Feed, Trace
+from hyperhooks.trace.data import MODALITIES
 from hyperhooks.trace.feeds import FIRST_READINGS, Reading, entry_of
 
 _SHORTEST_GAP = 8
@@ -43,15 +42,14 @@ def _inputs_of(event: RootCall) -> dict[str, Tensor]:
     }
 
 
-def _reading(step: int, info: TensorInfo, packed: bytes) -> Reading | None:
-    stats = Stats.unpack(info, packed)
+def _reading(step: int, stats: Stats) -> Reading | None:
     if stats.min is None or stats.max is None or stats.mean is None or stats.norm is None:
         return None
     if stats.nan or stats.inf:
         return None
-    variance = max(stats.norm * stats.norm / info.numel - stats.mean * stats.mean, 0)
+    variance = max(stats.norm * stats.norm / stats.numel - stats.mean * stats.mean, 0)
     std = math.sqrt(variance) if stats.min < stats.max else 0.0
-    return Reading(step, info.shape, stats.min, stats.max, stats.mean, std) if std < 1e30 else None
+    return Reading(step, stats.shape, stats.min, stats.max, stats.mean, std) if std < 1e30 else None
 
 
 class FeedRecorder(Hook):
@@ -62,11 +60,10 @@ class FeedRecorder(Hook):
         self.checks = runner.checks_of("feed")
         self._runner, self._models = runner, models
         self._feeds: dict[tuple[Root, str], dict[str, Feed]] = {}
-        self._measured: list[tuple[Callable[[bytes], None], Any]] = []
-        self._under_way: list[tuple[Fetch, list[Callable[[bytes], None]]]] = []
+        self._readings = Readings()
         self._fresh: dict[Feed, None] = {}
         """Those with readings that no rule has seen."""
-        self._next_pass = self._room = self._evaluations = 0
+        self._next_pass = self._read_in_pass = self._evaluations = 0
         self._evaluation_calls: dict[tuple[Root, str], int] = {}
         self._has_new_batch = False
         self._trained_in_train_mode: WeakSet[Root] = WeakSet()
@@ -85,10 +82,12 @@ class FeedRecorder(Hook):
         elif call.count == _STEPWISE_CALLS:
             for feed in feeds.values() if feeds else ():
                 feed.stepwise = True
-        elif not call.count and context.run.backwards >= self._next_pass and self._room < _MOST_IN_A_PASS:
+        elif not call.count and context.run.backwards >= self._next_pass:
             self._read_training(event, context)
 
     def _read_training(self, event: RootCall, context: Context) -> None:
+        if self._read_in_pass >= _MOST_IN_A_PASS:
+            return
         key = (event.call.root, event.call.name)
         if key not in self._feeds:
             alive = [item for item in self._feeds.items() if item[0][0] in context.run.roots]
@@ -103,7 +102,7 @@ class FeedRecorder(Hook):
                 feeds[name].others, feeds[name].is_first = others, not others
                 for other in others:
                     other.others.append(feeds[name])
-            self._room += 1
+            self._read_in_pass += 1
             self._measure(tensor, event.step, feeds[name], None)
 
     def _read_evaluation(self, event: RootCall, feeds: dict[str, Feed], from_loader: bool) -> None:
@@ -122,14 +121,10 @@ class FeedRecorder(Hook):
                 self._measure(tensor, event.step, feed, feed.evaluated)
 
     def _measure(self, tensor: Tensor, step: int, feed: Feed, evaluated: list[Reading] | None) -> None:
-        info, result = measure(tensor, fingerprint=False)
-        if result is not None:
-            self._measured.append((partial(self._add, step, info, feed, evaluated), result))
+        self._readings.stats(tensor, partial(self._add, step, feed, evaluated), fingerprint=False)
 
-    def _add(
-        self, step: int, info: TensorInfo, feed: Feed, evaluated: list[Reading] | None, packed: bytes
-    ) -> None:
-        if (reading := _reading(step, info, packed)) is None:
+    def _add(self, step: int, feed: Feed, evaluated: list[Reading] | None, stats: Stats) -> None:
+        if (reading := _reading(step, stats)) is None:
             return
         self._fresh[feed] = None
         (feed.latest if evaluated is None else evaluated).append(reading)
@@ -137,35 +132,28 @@ class FeedRecorder(Hook):
             feed.first.append(reading)
 
     def on_backward_end(self, event: Event, context: Context) -> None:
-        runner, passes = self._runner, context.run.backwards
-        was_read, self._room, self._evaluation_calls = self._room, 0, {}
-        if not (self._measured or self._under_way):
+        was_read = self._read_in_pass
+        if was_read or self._evaluation_calls:
+            self._read_in_pass, self._evaluation_calls = 0, {}
+            self._readings.send()
+        self._readings.collect()
+        if not (was_read or self._fresh):
             return
-        self._collect(context, wait=False)
-        is_awaited = any(isinstance(about, Feed) for _, about in runner.questions)
+        self._judge_fresh(context)
+        passes = context.run.backwards
+        is_awaited = any(isinstance(about, Feed) for _, about in self._runner.questions)
         if is_awaited or (was_read and passes < FIRST_READINGS):
             self._next_pass = passes + 1
         elif was_read:
             self._next_pass = passes + max(_SHORTEST_GAP, math.isqrt(passes) // 4)
 
     def on_run_end(self, event: Event, context: Context) -> None:
-        self._collect(context, wait=True)
+        self._readings.settle()
+        self._judge_fresh(context)
         if not any(self._feeds.values()):
             context.skip("no model was seen to be called with a tensor of data")
 
-    def _collect(self, context: Context, wait: bool) -> None:
-        measured, self._measured = self._measured, []
-        if on_device := [pair for pair in measured if not isinstance(pair[1], bytes)]:
-            self._under_way.append(
-                (Fetch([result for _, result in on_device]), [add for add, _ in on_device])
-            )
-        for add, result in measured:
-            if isinstance(result, bytes):
-                add(result)
-        while self._under_way and (wait or self._under_way[0][0].ready()):
-            fetch, adders = self._under_way.pop(0)
-            for add, packed in zip(adders, fetch.result(), strict=True):
-                add(packed)
+    def _judge_fresh(self, context: Context) -> None:
         fresh, self._fresh = self._fresh, {}
         for feed in fresh:
             if len(feed.first) < _SHORTEST_GAP:
@@ -177,6 +165,6 @@ def _describe(feed: Feed, traces: list[Trace]) -> None:
     for trace in [trace for trace in traces if trace.traced][-1:]:
         feed.entry = feed.entry or entry_of(trace, feed)
     feed.is_transformers = any(call.is_transformers for trace in traces for call in trace.calls)
-    if traces and (marks := [i for role in ("image", "video", "audio") for i in traces[-1].special(role)]):
+    if traces and (marks := [i for role in MODALITIES for i in traces[-1].special(role)]):
         ids = (trace.transformers_argument("input_ids") for trace in traces)
         feed.is_placeholder = not any(np.isin(marks, item).any() for item in ids if item is not None)

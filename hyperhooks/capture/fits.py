@@ -7,7 +7,8 @@ only in traced passes.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,10 +20,9 @@ from hyperhooks._torch.autograd import (
     nearest_first,
     operator_of,
     result_shape,
-    saved_setting,
     saved_tensor,
 )
-from hyperhooks.capture.values import grid, plain
+from hyperhooks.capture.values import grid, plain, saved_integer, spaced_slices
 from hyperhooks.trace.curve import Fit
 
 CLASSES = "cross_entropy"
@@ -65,36 +65,30 @@ def sample_classes(scores: Any, labels: Any, ignored: int, are_logits: bool) -> 
         return None
     classes = scores.shape[1]
     most = min(_MOST_LABELS, max(_MOST_LOGITS // classes, 2)) if are_logits else _MOST_LABELS
-    side = max(int((most / len(labels)) ** (1 / max(labels.dim() - 1, 1))), 1)
-    sizes = (most, *[side] * (labels.dim() - 1))
-    rows, *others = (
-        slice(None, None, -(-size // kept)) for size, kept in zip(labels.shape, sizes, strict=True)
-    )
-    scores, labels = scores[(rows, slice(None), *others)], labels[(rows, *others)]
+    if labels.dim() > 1 or len(labels) > most:
+        side = max(int((most / len(labels)) ** (1 / max(labels.dim() - 1, 1))), 1)
+        rows, *others = spaced_slices(labels.shape, most, side)
+        scores, labels = scores[(rows, slice(None), *others)], labels[(rows, *others)]
     scores = scores.float().log_softmax(1) if are_logits else scores
     both = torch.stack([labels, labels.flip(0)], 1).clamp_(0, classes - 1)
     return Sample(CLASSES, classes, (scores.gather(1, both), labels.masked_fill(labels == ignored, -1)))
 
 
-def samples_behind(loss: Tensor) -> Iterator[Sample]:
-    """The known terms that only arithmetic on single numbers lies between it and."""
-    if loss.grad_fn is None:
-        return
+def samples_behind(loss: Tensor) -> list[Sample]:
+    """Of the known terms that reach the loss through nothing but arithmetic on single numbers."""
     nodes = nearest_first([loss.grad_fn], _is_arithmetic, _MOST_NODES)
-    samples = filter(None, map(_sample_node, nodes))
-    yield from (sample for sample, _ in zip(samples, range(_MOST_TERMS), strict=False))
+    return list(islice(filter(None, map(_sample_node, nodes)), _MOST_TERMS))
 
 
 def _is_arithmetic(node: Node) -> bool:
-    shape = result_shape(node)
-    return shape is not None and math.prod(shape) <= _MOST_TERMS and "loss" not in operator_of(node)
+    shape = None if "loss" in operator_of(node) else result_shape(node)
+    return shape is not None and math.prod(shape) <= _MOST_TERMS
 
 
 def _sample_node(node: Node) -> Sample | None:
     name = operator_of(node)
     if name in ("nll_loss", "nll_loss2_d"):
-        ignored = saved_setting(node, "ignore_index")  # a negative one comes without its sign
-        ignored -= (ignored >= 1 << 63) << 64
+        ignored = saved_integer(node, "ignore_index")
         return sample_classes(saved_tensor(node, "self"), saved_tensor(node, "target"), ignored, False)
     if name in ELEMENTWISE:
         predictions, targets = grid(saved_tensor(node, "self")), grid(saved_tensor(node, "target"))

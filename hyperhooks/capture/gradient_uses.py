@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from hyperhooks._torch.autograd import is_leaf_node, nodes_behind
-from hyperhooks.capture.graph import name_of
+from hyperhooks.capture.functions import LEAVES_TORCH, name_of
 from hyperhooks.collector.context import Context
 from hyperhooks.events import BackwardEnd, BackwardStart, Detail, FunctionReturn, Hook, Mode
 from hyperhooks.events.optimizers import held_ids
@@ -13,7 +13,6 @@ from hyperhooks.tensors.origins import ByStorage
 from hyperhooks.trace import Backward
 
 _READS_NOTHING = frozenset({"grad", "data", "detach", "zero", "foreach_zero", "requires_grad"})
-_LEAVES_TORCH = frozenset({"numpy", "tolist", "array"})
 
 
 class GradientUseRecorder(Hook):
@@ -61,7 +60,7 @@ class GradientUseRecorder(Hook):
             return
         origin = next((source for _, source in sources if source is not latest), latest)
         latest.was_read = True
-        latest.reuses_earlier |= origin is not latest or (name in _LEAVES_TORCH and sources[0][0].numel() > 1)
+        latest.reuses_earlier |= origin is not latest or (name in LEAVES_TORCH and sources[0][0].numel() > 1)
         for _, result in flatten(call.args[0] if name == "setitem" else event.result):
             if result.numel() > 1:
                 self._made_from.set(result, origin)

@@ -7,39 +7,70 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from hyperhooks._torch.autograd import operand_nodes, operator_of, saved_tensor
-from hyperhooks._torch.tensors import version_of
 from hyperhooks._torch.tracing import transparent
+from hyperhooks.capture.models import LiveOptimizers
 from hyperhooks.capture.reads import loop_reads
-from hyperhooks.events import FinalGradients, Param
+from hyperhooks.events import Clip, FinalGradients, GradientNorms, Param
 from hyperhooks.events.keepers import KEEPERS
 from hyperhooks.events.optimizers import gradient_of, has_gradient, rate_of, trained_by
-from hyperhooks.sampling import spread
+from hyperhooks.events.source import source_line
+from hyperhooks.records import Stats
 from hyperhooks.tensors import tensor_stats
-from hyperhooks.tensors.unwrap import local
-from hyperhooks.trace import Parameter
+from hyperhooks.tensors.samples import sample
+from hyperhooks.trace import Backward, Clipping, Optimizer, Parameter
 
-SMALLEST_SCALE = 8
+_SMALLEST_SCALE = 8
 
 
-def gradient_norms(tensors: Sequence[Tensor]) -> np.ndarray:
+def gradient_norms(tensors: Sequence[Tensor | None]) -> np.ndarray:
     """As they are now, with 0 for no gradient. `loop_reads` fills them in."""
-    gradients = {i: found for i, tensor in enumerate(tensors) if (found := gradient_of(tensor)) is not None}
+    present = ((i, gradient_of(tensor)) for i, tensor in enumerate(tensors) if tensor is not None)
+    gradients = {i: gradient for i, gradient in present if gradient is not None}
     norms = np.zeros(len(tensors))
     if gradients:
         loop_reads.norms(list(gradients.values()), partial(norms.put, list(gradients)))
     return norms
 
 
-def gradient_versions(optimizer: torch.optim.Optimizer) -> list[int | None]:
-    """Of a few of its gradients. They tell that backward has added to them, with no wait for the device."""
-    gradients = map(
-        gradient_of, spread([tensor for tensor in trained_by(optimizer) if tensor.requires_grad], 16)
-    )
-    return [None if gradient is None else version_of(local(gradient)) for gradient in gradients]
+def norms_by_optimizer(optimizers: LiveOptimizers) -> dict[Optimizer, np.ndarray]:
+    return {record: gradient_norms(trained_by(optimizer)) for optimizer, record in optimizers}
+
+
+def note_norms(
+    row: Backward, found: GradientNorms, parameters: dict[Param, Parameter], optimizers: LiveOptimizers
+) -> None:
+    """Fills in what a backward pass has left. The models' gradients have been measured already."""
+    row.scale, measured = found.loss_scale, found.by_parameter.items()
+    row.model_norms = {parameters[p]: norm * (row.scale or 1) for p, norm in measured if p in parameters}
+    for optimizer, record in optimizers:
+        held, members = trained_by(optimizer), record.parameters
+        bare = [t if p.model is None else None for t, p in zip(held, members, strict=True)]
+        norms = row.after[record] = gradient_norms(bare)
+        if any(tensor is not None and has_gradient(tensor) for tensor in bare):
+            loop_reads.settle()
+        norms += [row.model_norms.get(parameter, 0) for parameter in members]
+        if norms.any() and (values := sample(held[norms.nonzero()[0][-1]], 4096)) is not None:
+            loop_reads.stats(values, partial(_keep_checksum, row, record))
+
+
+def _keep_checksum(row: Backward, optimizer: Optimizer, stats: Stats) -> None:
+    row.weights[optimizer] = stats.checksum
+
+
+def read_clipping(event: Clip, optimizers: LiveOptimizers) -> Clipping:
+    clipped, source = set(map(id, event.tensors)), source_line(own_code=True)
+    row = Clipping(event.limit, event.step, source=source, scaled=event.scaled, is_empty=not clipped)
+    for optimizer, record in optimizers:
+        pairs = zip(trained_by(optimizer), record.parameters, strict=False)
+        row.parameters.update({p: has_gradient(t) for t, p in pairs if id(t) in clipped})
+    if event.total_norm is None:
+        row.before = norms_by_optimizer(optimizers)
+    else:
+        loop_reads.stats(event.total_norm, lambda stats: setattr(row, "total_norm", stats.max or 0.0))
+    return row
 
 
 def scale_by_hand(loss: Tensor | None) -> float | None:
@@ -51,7 +82,7 @@ def scale_by_hand(loss: Tensor | None) -> float | None:
         if operator_of(node) == "mul" and operand_nodes(node)[-1] is None:
             factor = saved_tensor(node, "other")
             value = tensor_stats(factor).max if type(factor) is Tensor and factor.numel() == 1 else None
-            if value is not None and value >= SMALLEST_SCALE:
+            if value is not None and value >= _SMALLEST_SCALE:
                 return value
         node = operand_nodes(node)[0]
     return None

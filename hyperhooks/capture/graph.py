@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import lru_cache
 from itertools import chain
 from typing import Any
 
@@ -12,25 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from hyperhooks._torch.autograd import (
-    Node,
-    in_function_forward,
-    is_checkpointing,
-    is_leaf_node,
-    next_node_number,
-    node_inputs,
-    node_number,
-    nodes_behind,
-)
+from hyperhooks._torch.autograd import Node, is_leaf_node, next_node_number, node_inputs, nodes_behind
 from hyperhooks._torch.modules import buffer_table, child_table, parameter_table, parameters_in
 from hyperhooks._torch.tensors import base_of
-from hyperhooks.capture.attention import ATTENTION_READERS
-from hyperhooks.capture.facts import READERS
+from hyperhooks.capture.facts import FactReader
+from hyperhooks.capture.functions import LEAVES_TORCH, name_of, why_grad_is_off
 from hyperhooks.capture.loss_weights import LossWeights
 from hyperhooks.capture.models import ModelRecords
-from hyperhooks.capture.nodes import op_of_node
-from hyperhooks.capture.operands import sample_arguments, sample_result
-from hyperhooks.capture.signals import Signals
+from hyperhooks.capture.nodes import NodeIndex, op_of_node
 from hyperhooks.capture.values import shape_of
 from hyperhooks.events import FunctionCall, Root
 from hyperhooks.events.compiled import CompiledCall, Recomputation
@@ -44,29 +31,7 @@ from hyperhooks.trace.ops import OPAQUE, READS_ONLY_FIRST, RESHAPES
 COMPILED = "compiled code was not recomputed in this pass"
 _BETWEEN_GRAPHS = "Dynamo runs some code eagerly between its graphs, where it cannot be traced"
 _MOST_OPS, _MOST_UNTRACED_NODES = 50_000, 150
-_MOST_ATTENTION_OPS, _ATTENTION_OPS_PER_LOOKUP = 24, 4
 _SETTINGS = frozenset({bool, int, float, str, type(None)})
-_LEAVES_TORCH = frozenset({"numpy", "tolist", "array"})
-_OPERATORS = {"truediv": "div", "divide": "div", "true_divide": "div", "multiply": "mul", "subtract": "sub"}
-_OPERATORS |= {"rdiv": "div", "rtruediv": "div", "rsub": "sub", "rpow": "pow", "ipow": "pow"}
-
-
-@lru_cache(maxsize=4096)
-def name_of(function: Any) -> str:
-    """`add` for `add_` and `__radd__` too, and a property's own name."""
-    name = getattr(function, "__name__", "")
-    if name == "__get__":
-        return str(getattr(function.__self__, "__name__", name))
-    if name.startswith("__") and name[3:-2] in ("add", "sub", "mul", "div", "truediv", "matmul"):
-        name = name[3:]
-    name = "item" if name == "__float__" else name.strip("_")
-    return _OPERATORS.get(name, name)
-
-
-def _why_grad_is_off() -> str:
-    if not in_function_forward():
-        return "no_grad"
-    return "reentrant checkpointing" if is_checkpointing() else "an autograd.Function"
 
 
 class GraphBuilder:
@@ -81,15 +46,11 @@ class GraphBuilder:
         self._parameter_ops: dict[int, Op] = {}
         self._numbers: dict[float, Op] = {}
         self._unused_fields: dict[Op, list[Field]] = {}
-        # For each op with a gradient, the range of the numbers of its autograd nodes.
-        self._first_nodes: list[int] = []
-        self._node_ranges: list[tuple[int, Op]] = []
-        self._node_ops: dict[int, Op] = {}
-        self._other_threads: list[tuple[list[int], list[tuple[int, Op]], dict[int, Op]]] = []
+        self._nodes = [NodeIndex()]
+        """The last is the running thread's. Each thread numbers its autograd nodes by itself."""
         self._running: tuple[FunctionCall, Op, int] | None = None
         self._module: Module | None = None
-        self._attention_left, self._attention_total = _ATTENTION_OPS_PER_LOOKUP, _MOST_ATTENTION_OPS
-        self.loss_weights, self.signals = LossWeights(), Signals()
+        self.loss_weights, self.facts = LossWeights(), FactReader()
 
     def note_field(self, tensor: Tensor, field: Field) -> None:
         op = self.op_of(tensor)
@@ -134,11 +95,7 @@ class GraphBuilder:
     def traced_op(self, node: Node) -> Op | None:
         if is_leaf_node(node):
             return self._parameter_ops.get(id(node.variable))
-        number = node_number(node)
-        index = bisect_right(self._first_nodes, number) - 1
-        if index >= 0 and number < self._node_ranges[index][0]:
-            return self._node_ranges[index][1]
-        return self._node_ops.get(number)
+        return self._nodes[-1].get(node)
 
     def _from_autograd(self, tensor: Tensor, inside: Op | None) -> Op:
         """`inside` made the tensor within an `autograd.Function`, which has given it a gradient since."""
@@ -152,9 +109,8 @@ class GraphBuilder:
             if (op := self.traced_op(node)) is None and is_leaf_node(node):
                 op = self._leaf(node.variable)
             elif op is None:
-                op = self._node_ops[node_number(node)] = op_of_node(
-                    node, [made[n] for n in node_inputs(node) if n in made]
-                )
+                op = op_of_node(node, [made[n] for n in node_inputs(node) if n in made])
+                self._nodes[-1].add(node, op)
                 self.trace.ops.append(op)
                 self.loss_weights.follow(op, node)
                 if op.name == OPAQUE:
@@ -190,16 +146,10 @@ class GraphBuilder:
             return
         op = Op(name_of(call.function), site=self.site_of(call.root, call.name))
         self._read_arguments(op, call.args, call.kwargs)
-        op.grad_off = None if call.grad_enabled else _why_grad_is_off()
-        if op.name in READERS:
-            READERS[op.name](op, *call.args, **call.kwargs)
-            self._note_facts(op)
-        sample_arguments(op, call.args, call.kwargs)
-        if op.name in ATTENTION_READERS and min(self._attention_left, self._attention_total) > 0:
-            op.attention = ATTENTION_READERS[op.name](op, *call.args, **call.kwargs)
-            self._attention_left -= op.attention is not None
-            self._attention_total -= op.attention is not None
-        self.signals.before(op, call.args, call.kwargs)
+        op.grad_off = None if call.grad_enabled else why_grad_is_off()
+        self.facts.before(op, call.args, call.kwargs)
+        if op.lookup is not None and self._on_lookup is not None:
+            self._on_lookup(op)
         self._running = call, op, next_node_number()
 
     def _read_arguments(self, op: Op, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
@@ -228,14 +178,6 @@ class GraphBuilder:
             for field in self._unused_fields.pop(op, ()):
                 field.used = True
 
-    def _note_facts(self, op: Op) -> None:
-        if op.dropout and (layer := op.site.layer) and op.dropout.active == layer.training:
-            layer.dropout = layer.dropout or f"dropout at {op.site.line}"
-        if op.lookup is not None and op.targets is None:
-            self._attention_left = _ATTENTION_OPS_PER_LOOKUP
-        if op.lookup is not None and self._on_lookup is not None:
-            self._on_lookup(op)
-
     def finish(self, call: FunctionCall, result: Any, recomputation: Recomputation | None) -> None:
         if self._running is None or self._running[0] is not call:
             self.begin(call)  # a property is told only afterwards
@@ -245,18 +187,13 @@ class GraphBuilder:
         _, op, first_node = running
         results = flatten(call.args[0] if op.name == "setitem" else result)
         for index, (_, tensor) in enumerate(results):
-            op = (
-                Op(op.name, op.inputs, site=op.site, settings=op.settings, grad_off=op.grad_off)
-                if index
-                else op
-            )
+            if index:
+                op = Op(op.name, op.inputs, site=op.site, settings=op.settings, grad_off=op.grad_off)
             op.needs_grad = tensor.grad_fn is not None
             self._add(op, tensor)
-            sample_result(op, tensor)
-            self.signals.after(op, tensor)
+            self.facts.after(op, tensor)
             if op.needs_grad and not index:
-                self._first_nodes.append(first_node)
-                self._node_ranges.append((next_node_number(), op))
+                self._nodes[-1].add_span(first_node, next_node_number(), op)
             if op.targets is not None:
                 # A view that is changed in place later leaves its own node out of the graph.
                 base = base_of(tensor)
@@ -277,7 +214,7 @@ class GraphBuilder:
         self.trace.ops.append(op)
         if op.name == "item" and type(result) is float and result % 1:
             self._numbers[result] = op
-        elif op.name in _LEAVES_TORCH and op.site.model is not None:
+        elif op.name in LEAVES_TORCH and op.site.model is not None:
             self.trace.escapes.append(op)
 
     def leave_module(self, root: Root, name: str, module: Module, arguments: Any, output: Any) -> None:
@@ -289,32 +226,22 @@ class GraphBuilder:
             if not (hides or is_leaf) and (tensor.grad_fn is not None or not tensor.is_floating_point()):
                 continue
             weights = parameters_in(module) if hides else parameter_table(module).values() if is_leaf else ()
-            inputs = [
-                self.op_of(item)
-                for item in (*dict(flatten(arguments)).values(), *weights)
-                if item is not None
-            ]
+            given = (*dict(flatten(arguments)).values(), *weights)
+            inputs = [self.op_of(item) for item in given if item is not None]
             self._use(inputs, traced=not hides)
+            site = self.site_of(root, name)
             if tensor.grad_fn is None:
                 cause = "detach" if torch.is_grad_enabled() else "no_grad"
-                self._add(
-                    Op(OPAQUE, inputs, needs_grad=False, site=self.site_of(root, name), grad_off=cause),
-                    tensor,
-                )
+                self._add(Op(OPAQUE, inputs, needs_grad=False, site=site, grad_off=cause), tensor)
             else:
-                self._add(
-                    Op("alias", [self.op_of(tensor), *inputs], site=self.site_of(root, name), traced=False),
-                    tensor,
-                )
+                self._add(Op("alias", [self.op_of(tensor), *inputs], site=site, traced=False), tensor)
 
     def enter_thread(self) -> None:
-        """Each thread numbers its autograd nodes by itself."""
-        self._other_threads.append((self._first_nodes, self._node_ranges, self._node_ops))
-        self._first_nodes, self._node_ranges, self._node_ops = [], [], {}
+        self._nodes.append(NodeIndex())
 
     def leave_thread(self) -> None:
-        if self._other_threads:
-            self._first_nodes, self._node_ranges, self._node_ops = self._other_threads.pop()
+        if len(self._nodes) > 1:
+            self._nodes.pop()
 
     def join_moved(self, moves: Sequence[tuple[Tensor, Sequence[Tensor]]]) -> None:
         """A copy or a part of a batch takes the place of its source."""
@@ -337,7 +264,7 @@ class GraphBuilder:
                 made.setdefault(real.grad_fn, []).append(op)
         for node, ops in made.items():
             self.trace.ops.append(alias := Op("alias", ops, ops[0].shape, traced=False))
-            self._node_ops[node_number(node)] = alias
+            self._nodes[-1].add(node, alias)
         if self.trace.recomputed:
             self._note_gaps(call)
         self.trace.hidden, self.trace.recomputed = self.trace.hidden or call.hidden, True

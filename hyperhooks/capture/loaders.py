@@ -15,7 +15,7 @@ from hyperhooks.collector.context import Context
 from hyperhooks.events import BackwardStart, Batch, Hook, LoaderStart, Mode, RootCall
 from hyperhooks.events.source import frames, is_library, source_line
 from hyperhooks.rules.runner import Runner
-from hyperhooks.tensors import tensor_stats
+from hyperhooks.tensors.fingerprints import fingerprints_of
 from hyperhooks.tensors.nested import flatten
 from hyperhooks.trace import Loader
 from hyperhooks.trace.data import Draw, Fingerprint
@@ -27,7 +27,8 @@ _STOCK_SAMPLERS = ("torch.", "accelerate.", "lightning.", "transformers.")
 def _fingerprint(value: Any) -> Fingerprint:
     """Leaves out what is constant, and what a model has computed. A reshaped copy gives the same."""
     tensors = (tensor for _, tensor in flatten(value, 8) if is_dense(tensor) and tensor.grad_fn is None)
-    return frozenset((s.numel, s.checksum, s.sketch) for s in map(tensor_stats, tensors) if s.min != s.max)
+    varied = (item for item in fingerprints_of(tensors) if item and item.constant is None and item.norm)
+    return frozenset((item.numel, item.checksum, item.sketch) for item in varied)
 
 
 def _is_asked_by_script() -> bool:

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Sequence
-from functools import partial
 
 import torch
 
+from hyperhooks.capture.forwards import ForwardModes
 from hyperhooks.capture.gradients import (
     await_gradient,
     count_zero_gradients,
     gradient_norms,
-    gradient_versions,
+    norms_by_optimizer,
+    note_norms,
+    read_clipping,
     scale_by_hand,
 )
+from hyperhooks.capture.idle import IdleOptimizers
 from hyperhooks.capture.models import ModelRecords
 from hyperhooks.capture.reads import loop_reads
 from hyperhooks.capture.ties import read_ties
@@ -26,15 +28,12 @@ from hyperhooks.events import (
     BackwardEnd,
     BackwardStart,
     BeforeUpdate,
-    Call,
     Clip,
     Event,
     FinalGradients,
     GradientNorms,
     GradientsReduced,
     Hook,
-    Param,
-    Root,
     RootCall,
     RunEnd,
     RunState,
@@ -47,11 +46,9 @@ from hyperhooks.events.keepers import KEEPERS
 from hyperhooks.events.optimizers import has_gradient, rate_of, trained_by, trained_groups
 from hyperhooks.events.replicas import TensorsMoved
 from hyperhooks.events.source import frames, source_line
-from hyperhooks.records import Stats
 from hyperhooks.rules.runner import Runner
-from hyperhooks.tensors.samples import sample
-from hyperhooks.trace import Backward, Clipping, Optimizer, Update
-from hyperhooks.trace.loop import Forward, Mark, Norms
+from hyperhooks.trace import Backward, Optimizer, Update
+from hyperhooks.trace.loop import Mark
 
 _COMPILED_STEP = "the optimizer's step is compiled; run the first steps with it uncompiled to check this"
 
@@ -65,43 +62,25 @@ class LoopRecorder(Hook):
         self._weights = WeightReader(models)
         self._by_hand = Optimizer("")
         self._backward, self._update = Backward(), Update(self._by_hand)
-        self._forwards: dict[Call, Forward] = {}
-        self._modes: dict[tuple[Root, bool], Forward] = {}
-        self._versions: dict[Optimizer, list[int | None]] = {}
+        self._forwards, self._idle = ForwardModes(models), IdleOptimizers(models)
         self._has_gradients = self._has_changed = self._in_eval_mode = False
         self._audited_step = self._weights_step = -1
 
     def on_wake(self, event: Wake, context: Context) -> None:
-        self._modes.clear()
+        self._forwards.forget()
         self._models.drop_old(context.run)
         if event.reasons != {"evaluation"}:
             self._models.forget_structure()
             self._has_changed = True
 
     def on_root_call(self, event: RootCall, context: Context) -> None:
-        if (self._runner.schedule.plan.models or not event.module.training) and len(self._forwards) < 256:
-            self._forwards[event.call] = self._forward(event.call.root, event.module.training)
-
-    def _forward(self, root: Root, training: bool) -> Forward:
-        if (root, training) not in self._modes:
-            in_eval = self._models.read_modes(root)
-            self._modes[root, training] = Forward(
-                self._models.model_of(root), in_eval, source_line(own_code=True)
-            )
-        return self._modes[root, training]
+        if self._runner.schedule.plan.models or not event.module.training:
+            self._forwards.note_call(event)
 
     def on_tensors_moved(self, event: TensorsMoved, context: Context) -> None:
         for copy, sources in event.moves:
             if len(sources) == 1 and (parameter := self._models.parameter_with(sources[0], None)):
                 await_gradient(parameter, copy)
-
-    def _live_optimizers(self, run: RunState) -> list[tuple[torch.optim.Optimizer, Optimizer]]:
-        return [(optimizer, self._models.optimizer_of(optimizer, run)) for optimizer in list(run.optimizers)]
-
-    def _read_norms(self, run: RunState) -> dict[Optimizer, Norms]:
-        return {
-            record: gradient_norms(trained_by(optimizer)) for optimizer, record in self._live_optimizers(run)
-        }
 
     def _takes_norms(self) -> bool:
         return self._runner.schedule.plan.norms and not (
@@ -109,33 +88,30 @@ class LoopRecorder(Hook):
         )
 
     def on_backward_start(self, event: BackwardStart, context: Context) -> None:
-        run, row = context.run, Backward(event.step)
-        self._backward = row
-        self._versions = {
-            self._models.optimizer_of(optimizer, run): gradient_versions(optimizer)
-            for optimizer, facts in list(run.optimizers.items())
-            if not facts.updates
-        }
-        if self._runner.schedule.plan.models:
-            row.source = source_line(own_code=True)
-            row.stack = hash(tuple((frame.f_code, frame.f_lasti) for frame in frames()))
+        row = self._backward = Backward(event.step)
+        is_audited = self._runner.schedule.plan.models
+        self._idle.before_backward(context.run, is_audited)
+        if not is_audited:
+            return
+        row.source = source_line(own_code=True)
+        row.stack = hash(tuple((frame.f_code, frame.f_lasti) for frame in frames()))
         if self._takes_norms():
-            row.before = self._read_norms(run)
+            row.before = norms_by_optimizer(self._models.live_optimizers(context.run))
             row.scale_by_hand = None if event.scaled else scale_by_hand(event.loss)
 
     def on_backward_end(self, event: BackwardEnd, context: Context) -> None:
         run, row, plan = context.run, self._backward, self._runner.schedule.plan
         self._has_gradients = bool(event.norms.parameters)
         self._log.rows.append(row)
-        self._note_forwards(event, row)
+        row.forwards = self._forwards.reached_by(event, plan.models)
+        for forward in row.forwards:
+            self._in_eval_mode |= "" in forward.eval_layers
         if plan.passes:
             self._audited_step = event.step
-        is_due = self._count_idle_passes(run) or (plan.models and not run.steps and not event.micro)
+        is_due = self._idle.after_backward() or (plan.models and not run.steps and not event.micro)
         if plan.models or is_due:
-            self._refresh(run, event.norms.parameters)
+            self._read_gradients(run, event.norms)
             self._read_ties(run, event.micro)
-            if self._takes_norms() and event.norms.readable:
-                self._note_norms(event.norms, row, run)
         if is_due or (plan.passes and self._has_changed):
             loop_reads.settle()
             self._runner.judge(context, log=self._log)
@@ -147,9 +123,15 @@ class LoopRecorder(Hook):
 
     def on_gradients_reduced(self, event: GradientsReduced, context: Context) -> None:
         if self._runner.schedule.plan.models:
-            self._refresh(context.run, event.norms.parameters)
-            if self._takes_norms() and event.norms.readable:
-                self._note_norms(event.norms, self._backward, context.run)
+            self._read_gradients(context.run, event.norms)
+
+    def _read_gradients(self, run: RunState, norms: GradientNorms) -> None:
+        self._refresh(run)
+        for parameter in filter(None, map(self._models.parameters.get, norms.parameters)):
+            if parameter.first_gradient is None and not parameter.zero_filled:
+                parameter.first_gradient = run.step
+        if self._takes_norms() and norms.readable:
+            note_norms(self._backward, norms, self._models.parameters, self._models.live_optimizers(run))
 
     def _read_ties(self, run: RunState, micro: int) -> None:
         """Not right after an update, since the loop may copy one weight to the other then."""
@@ -160,31 +142,7 @@ class LoopRecorder(Hook):
             ):
                 model.ties = read_ties(root)
 
-    def _note_forwards(self, event: BackwardEnd, row: Backward) -> None:
-        forwards, self._forwards = self._forwards, {}
-        if forwards:
-            reached = (call for call in event.calls if call.reached)
-            row.forwards = [
-                forwards.get(call) or Forward(self._models.model_of(call.root)) for call in reached
-            ]
-        elif not event.calls and self._has_gradients:
-            # Inside a compiled function no call can be seen, or the model is known to validate with grad on.
-            root = event.norms.parameters[0].root
-            if not getattr(root.module, "training", True) or self._runner.schedule.plan.models:
-                row.forwards = [self._forward(root, getattr(root.module, "training", True))]
-        self._in_eval_mode |= any("" in forward.eval_layers for forward in row.forwards)
-
-    def _count_idle_passes(self, run: RunState) -> bool:
-        """True if an optimizer that has never stepped is due for a look."""
-        is_due = False
-        for optimizer, record in self._live_optimizers(run) if self._versions else ():
-            if record in self._versions and gradient_versions(optimizer) != self._versions[record]:
-                record.idle_passes += 1
-                record.cleared_passes += all(version is None for version in self._versions[record])
-                is_due |= record.idle_passes.bit_count() == 1
-        return is_due
-
-    def _refresh(self, run: RunState, fed: Sequence[Param] = ()) -> None:
+    def _refresh(self, run: RunState) -> None:
         log = self._log
         self._models.refresh(run, between_passes=True)
         log.steps, log.first_step = run.steps, run.first_step
@@ -194,27 +152,6 @@ class LoopRecorder(Hook):
         log.gradient_keeper = next((k.library for k in keepers if k and not k.shows_gradients), None)
         log.engine_averages = any("DeepSpeedEngine" in root.wrappers for root in run.roots)
         log.flat_shards = any("FullyShardedDataParallel" in root.wrappers for root in run.roots)
-        for optimizer, record in self._live_optimizers(run):
-            record.has_stepped = bool(run.optimizers[optimizer].updates)
-        for parameter in filter(None, map(self._models.parameters.get, fed)):
-            if parameter.first_gradient is None and not parameter.zero_filled:
-                parameter.first_gradient = run.step
-
-    def _note_norms(self, found: GradientNorms, row: Backward, run: RunState) -> None:
-        row.scale, parameters = found.loss_scale, self._models.parameters
-        measured = found.by_parameter.items()
-        row.model_norms = {parameters[p]: norm * (row.scale or 1) for p, norm in measured if p in parameters}
-        for optimizer, record in self._live_optimizers(run):
-            held, members = trained_by(optimizer), record.parameters
-            norms = row.after[record] = gradient_norms(
-                [t if p.model is None else _NO_GRADIENT for t, p in zip(held, members, strict=True)]
-            )
-            of_models = [row.model_norms.get(parameter, 0) for parameter in members]
-            if any(p.model is None and has_gradient(t) for t, p in zip(held, members, strict=True)):
-                loop_reads.settle()
-            norms += of_models
-            if norms.any() and (values := sample(held[norms.nonzero()[0][-1]], 4096)) is not None:
-                loop_reads.stats(values, partial(_keep_checksum, row, record))
 
     def on_final_gradients(self, event: FinalGradients, context: Context) -> None:
         if event.norms.readable and self._log.gradient_keeper:
@@ -224,34 +161,23 @@ class LoopRecorder(Hook):
 
     def on_clip(self, event: Clip, context: Context) -> None:
         if self._takes_norms():
-            clipped = set(map(id, event.tensors))
-            source = source_line(own_code=True)
-            row = Clipping(event.limit, event.step, source=source, scaled=event.scaled, is_empty=not clipped)
-            for optimizer, record in self._live_optimizers(context.run):
-                pairs = zip(trained_by(optimizer), record.parameters, strict=False)
-                row.parameters.update({p: has_gradient(t) for t, p in pairs if id(t) in clipped})
-            if event.total_norm is None:
-                row.before = self._read_norms(context.run)
-            else:
-                loop_reads.stats(event.total_norm, lambda stats: setattr(row, "total_norm", stats.max or 0.0))
-            self._log.rows.append(row)
+            self._log.rows.append(read_clipping(event, self._models.live_optimizers(context.run)))
 
     def on_compilation(self, event: Compilation, context: Context) -> None:
         """Dynamo may trace an optimizer's hooks along with its step, so that they are never called."""
         if event.code.co_filename == inspect.getfile(torch.optim.Optimizer):
             self._log.hidden_updates = _COMPILED_STEP
 
-    def _mark(self, kind: str, event: Event) -> None:
-        self._log.rows.append(Mark(kind, event.step, source_line(own_code=True)))
-
     def on_unscale(self, event: Event, context: Context) -> None:
-        self._mark("unscale", event)
+        # This comes on every step, and finding the line walks the stack.
+        source = source_line(own_code=True) if self._runner.schedule.plan.models else None
+        self._log.rows.append(Mark("unscale", event.step, source))
 
     def on_state_saved(self, event: Event, context: Context) -> None:
-        self._mark("save", event)
+        self._log.rows.append(Mark("save", event.step, source_line(own_code=True)))
 
     def on_weights_loaded(self, event: Event, context: Context) -> None:
-        self._mark("load", event)
+        self._log.rows.append(Mark("load", event.step, source_line(own_code=True)))
 
     def on_before_update(self, event: BeforeUpdate | UpdateSkipped, context: Context) -> None:
         optimizer, plan, run = event.optimizer, self._runner.schedule.plan, context.run
@@ -283,7 +209,10 @@ class LoopRecorder(Hook):
         row, optimizer = self._update, event.optimizer
         if optimizer is None:
             row = Update(self._by_hand, event.step)
-            self._by_hand.groups = [list(filter(None, map(self._models.parameters.get, event.parameters)))]
+            if self._runner.schedule.plan.models or not self._by_hand.groups:
+                self._by_hand.groups = [
+                    list(filter(None, map(self._models.parameters.get, event.parameters)))
+                ]
         else:
             self._log.hidden_updates = None
             if 0 in row.rates:  # an optimizer may set its own rate inside `step`
@@ -310,7 +239,7 @@ class LoopRecorder(Hook):
             self._refresh(run)
         self._log.steps = run.steps
         if runner.schedule.plan.models or is_due:
-            self._modes.clear()
+            self._forwards.forget()
             self._read_models(run)
         runner.judge(context, row.optimizer, only_open=not is_due, update=row)
         self._judge_run(context, only_open=not is_due)
@@ -341,13 +270,6 @@ class LoopRecorder(Hook):
             for record in [record for record in log.optimizers if record.updates]:
                 self._runner.judge(context, record, update=record.updates[-1])
             self._judge_run(context)
-
-
-_NO_GRADIENT = torch.empty(0, device="cpu")
-
-
-def _keep_checksum(row: Backward, optimizer: Optimizer, stats: Stats) -> None:
-    row.weights[optimizer] = stats.checksum
 
 
 def _rates(optimizer: torch.optim.Optimizer) -> tuple[float | None, ...]:

@@ -16,13 +16,15 @@ from hyperhooks._torch.modules import buffer_table, child_table, parameter_table
 from hyperhooks.capture.values import shape_of
 from hyperhooks.events import Param, Root, RunState
 from hyperhooks.events.keepers import KEEPERS, shape_of_weight, values_of_weight
-from hyperhooks.events.optimizers import held_by, rate_of, trained_groups
+from hyperhooks.events.optimizers import rate_of, trained_groups
 from hyperhooks.events.source import is_library
 from hyperhooks.tensors.unwrap import dtype_name, is_distributed
 from hyperhooks.trace import Layer, LoopLog, Model, Optimizer, Parameter
 
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 _MOST_GONE = 8
+
+LiveOptimizers = list[tuple[torch.optim.Optimizer, Optimizer]]
 
 
 def transformers_config(module: Any) -> Any:
@@ -152,9 +154,13 @@ class ModelRecords:
                         self._tensor_ids[parameter], parameter.in_optimizer = id(tensor), False
                         _describe(parameter, tensor)
         if between_passes:
-            for optimizer in list(run.optimizers):
-                self._describe_optimizer(optimizer, self.optimizer_of(optimizer, run))
+            for optimizer, record in self.live_optimizers(run):
+                self._describe_optimizer(optimizer, record)
+                record.has_stepped = bool(run.optimizers[optimizer].updates)
             self.drop_old(run)
+
+    def live_optimizers(self, run: RunState) -> LiveOptimizers:
+        return [(optimizer, self.optimizer_of(optimizer, run)) for optimizer in list(run.optimizers)]
 
     def optimizer_of(self, optimizer: torch.optim.Optimizer, run: RunState) -> Optimizer:
         if (record := self._optimizers.get(optimizer)) is None:
@@ -167,8 +173,12 @@ class ModelRecords:
     def _describe_optimizer(self, optimizer: torch.optim.Optimizer, record: Optimizer) -> None:
         groups, bare = optimizer.param_groups, self._bare.setdefault(record, {})
         record.groups = [
-            [self._by_tensor.get(id(t)) or self._bare_parameter(optimizer, t, bare) for t in tensors]
-            for tensors in trained_groups(optimizer)
+            [
+                self._by_tensor.get(id(tensor))
+                or self._bare_parameter(optimizer, tensor, (group, index), bare)
+                for index, tensor in enumerate(tensors)
+            ]
+            for group, tensors in enumerate(trained_groups(optimizer))
         ]
         record.has_master_weights = id(optimizer) in KEEPERS and KEEPERS[id(optimizer)].has_master_weights
         record.planned_rates = [
@@ -181,11 +191,15 @@ class ModelRecords:
             parameter.in_optimizer = True
 
     def _bare_parameter(
-        self, optimizer: torch.optim.Optimizer, tensor: Tensor, bare: dict[int, Parameter]
+        self,
+        optimizer: torch.optim.Optimizer,
+        tensor: Tensor,
+        place: tuple[int, int],
+        bare: dict[int, Parameter],
     ) -> Parameter:
         if (parameter := bare.get(id(tensor))) is None:
             parameter = bare[id(tensor)] = _describe(Parameter("", ()), tensor)
-            self._readers[parameter] = functools.partial(_held_tensor, weakref.ref(optimizer), id(tensor))
+        self._readers[parameter] = functools.partial(_held_tensor, weakref.ref(optimizer), *place, id(tensor))
         parameter.trainable = tensor.requires_grad
         return parameter
 
@@ -241,6 +255,10 @@ def _running_mean(module: weakref.ref[nn.Module]) -> Tensor | None:
     return getattr(module(), "running_mean", None)
 
 
-def _held_tensor(optimizer: weakref.ref[torch.optim.Optimizer], tensor_id: int) -> Tensor | None:
+def _held_tensor(
+    optimizer: weakref.ref[torch.optim.Optimizer], group: int, index: int, tensor_id: int
+) -> Tensor | None:
+    """By its place, since a weak reference to a tensor makes `swap_tensors` raise."""
     alive = optimizer()
-    return next((tensor for tensor in held_by(alive) if id(tensor) == tensor_id), None) if alive else None
+    groups = alive.param_groups[group : group + 1] if alive else ()
+    return next((t for own in groups for t in own["params"][index : index + 1] if id(t) == tensor_id), None)

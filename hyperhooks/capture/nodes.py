@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
+from operator import itemgetter
+
 from torch import Tensor
 
 from hyperhooks._torch.autograd import (
     Node,
     is_custom,
+    node_number,
     operand_nodes,
     operator_of,
     result_shape,
@@ -14,7 +18,7 @@ from hyperhooks._torch.autograd import (
     saved_tensor,
 )
 from hyperhooks.capture.facts import read_targets
-from hyperhooks.capture.values import plain
+from hyperhooks.capture.values import plain, saved_integer
 from hyperhooks.trace import Op
 from hyperhooks.trace.ops import OPAQUE, Slice
 
@@ -31,9 +35,26 @@ _FUNCTION_NAMES = {
 }
 
 
-def _signed(number: int | None) -> int:
-    """Nodes give their saved integers without a sign."""
-    return number - (1 << 64) if number and number >= 1 << 63 else number or 0
+class NodeIndex:
+    """The op behind each autograd node of one thread, by the node's number."""
+
+    def __init__(self) -> None:
+        self._spans: list[tuple[int, int, Op]] = []
+        self._single: dict[int, Op] = {}
+
+    def add_span(self, first: int, end: int, op: Op) -> None:
+        """A traced function has made the nodes from `first` up to `end`."""
+        self._spans.append((first, end, op))
+
+    def add(self, node: Node, op: Op) -> None:
+        self._single[node_number(node)] = op
+
+    def get(self, node: Node) -> Op | None:
+        number = node_number(node)
+        index = bisect_right(self._spans, number, key=itemgetter(0)) - 1
+        if index >= 0 and number < self._spans[index][1]:
+            return self._spans[index][2]
+        return self._single.get(number)
 
 
 def _constant(shape: tuple[int, ...]) -> Op:
@@ -52,14 +73,14 @@ def op_of_node(node: Node, inputs: list[Op]) -> Op:
         name = OPAQUE if name.startswith("CompiledFunction") else "function"
     op = Op(_FUNCTION_NAMES.get(name, name), inputs, result_shape(node) or (), traced=False)
     if op.name == "nll_loss":
-        ignored = _signed(saved_setting(node, "ignore_index"))
+        ignored = saved_integer(node, "ignore_index")
         read_targets(op, saved_tensor(node, "target"), ignored, saved_tensor(node, "weight"))
     elif name == "gather" and inputs and inputs[0].producer().name == "log_softmax":
         read_targets(op, saved_tensor(node, "index"), None)
     elif name == "slice" and op.shape:
-        axis = _signed(saved_setting(node, "dim"))
+        axis = saved_integer(node, "dim")
         if (size := saved_setting(node, "self_sym_sizes")[axis]) != op.shape[axis]:
-            op.slices = (Slice(size, _signed(saved_setting(node, "start")) % size, op.shape[axis]),)
+            op.slices = (Slice(size, saved_integer(node, "start") % size, op.shape[axis]),)
     elif name in ("mse_loss", "smooth_l1_loss", "huber_loss"):
         op.inputs = [
             other.inputs[0] if other.name == "expand" and other.inputs else other for other in inputs

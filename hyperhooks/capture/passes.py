@@ -101,7 +101,8 @@ class PassRecorder(TracingHook):
         trace.batch = self._batches.for_trace(context)
 
         def judge() -> None:
-            if self._runner.judge(context, lookup=op, trace=trace):
+            # A trace keeps the answers to its queries, and this one is not finished.
+            if self._runner.judge(context, lookup=op, trace=replace(trace)):
                 context.announce()  # the operator is about to crash
 
         pass_reads.then(judge)
@@ -121,8 +122,9 @@ class PassRecorder(TracingHook):
                 self.graph = (
                     (self.graph or self._new_graph(context)) if traced and event.module.training else None
                 )
-            for _, tensor in flatten((event.args, event.kwargs), 32) if self.graph else ():
-                self.graph.note_known(tensor)  # type: ignore[union-attr]
+            if self.graph is not None:
+                for _, tensor in flatten((event.args, event.kwargs), 32):
+                    self.graph.note_known(tensor)
             return
         if self.graph is None or (self._only_doubtful is call.root and not call.doubtful):
             self.graph = self._new_graph(context)  # in the second case, the calls so far were a validation
@@ -190,10 +192,9 @@ class PassRecorder(TracingHook):
         trace.step, trace.source = event.step, source_line(own_code=True)
         trace.batch, trace.special_ids = self._batches.for_trace(context), self._special_ids
         graph.end_forward([output for output in event.outputs if is_tensor(output)])
-        if self._runner.schedule.plan.zeros and event.loss is not None:
-            find_zeroing_operator(
-                event.loss, self._models.tensors_of(self._runner.schedule.plan.zeros), graph
-            )
+        pass_reads.send()
+        if (zeros := self._runner.schedule.plan.zeros) and event.loss is not None:
+            find_zeroing_operator(event.loss, self._models.tensors_of(zeros), graph)
 
     def on_run_end(self, event: RunEnd, context: Context) -> None:
         pass_reads.settle()
@@ -207,7 +208,7 @@ class PassRecorder(TracingHook):
             _ = event.norms.values  # the step's one wait, by which all earlier reads have landed
         pass_reads.settle()
         graph.loss_weights.apply(trace)
-        self._samples = graph.signals.finish(trace)
+        self._samples = graph.facts.signals.finish(trace)
         self._expert_loads.record(trace, context)
         if trace.traced:
             self._runner.log.first_trace = self._runner.log.first_trace or trace

@@ -25,7 +25,9 @@ class RateRecorder(Hook):
         self._runner, self._models = runner, models
         self._rates: WeakKeyDictionary[Optimizer, Rates] = WeakKeyDictionary()
         self._latest: dict[Rates, None] = {}
-        """The last few to have stepped. Their optimizers may be gone when the run ends."""
+        """The last few to have begun. Their optimizers may be gone when the run ends."""
+        self._stepped: set[Rates] = set()
+        """A step's loss is only theirs. An earlier optimizer may have trained another model."""
 
     def on_after_update(self, event: AfterUpdate, context: Context) -> None:
         if (optimizer := event.optimizer) is None:
@@ -36,12 +38,15 @@ class RateRecorder(Hook):
         updates = rates.optimizer.updates
         if known := [rate for rate in (updates[-1].rates if updates else ()) if rate is not None]:
             rates.add(event.step, max(known))
+            self._stepped.add(rates)
             if not rates.updates % (_SHORTEST_GAP * rates.spacing):
                 self._runner.judge(context, rates, rates=rates)
 
     def on_step_end(self, event: StepEnd, context: Context) -> None:
-        for rates in self._latest if event.loss is not None else ():
-            rates.add_loss(event.loss)  # type: ignore[arg-type]
+        while self._stepped:
+            rates = self._stepped.pop()
+            if event.loss is not None:
+                rates.add_loss(event.loss)
 
     def on_plateau_step(self, event: PlateauStep, context: Context) -> None:
         if (rates := self._rates.get(event.optimizer)) is None:

@@ -1,4 +1,4 @@
-"""Samples the values that show whether a traced pass carries signal. They reach the host in one copy."""
+"""Fills `Op.operands`, `units` and `expert_tokens`, and samples the terms of a traced loss."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from hyperhooks.capture.fits import ELEMENTWISE, Sample, sample_classes
+from hyperhooks.capture.reads import pass_reads
 from hyperhooks.capture.values import grid, is_dense, is_ids, plain
-from hyperhooks.tensors.readings import Readings
 from hyperhooks.tensors.unwrap import unobserved
 from hyperhooks.trace import Op, Trace
 from hyperhooks.trace.experts import CHOOSES, experts_of
@@ -32,7 +32,6 @@ _MOST_OF_A_KIND, _MOST_UNITS, _MOST_CHOICES = 64, 256, 1 << 15
 
 class Signals:
     def __init__(self) -> None:
-        self._readings = Readings()
         self._counts: Counter[str] = Counter()
         self._class_samples: dict[Op, Sample] = {}
 
@@ -60,11 +59,11 @@ class Signals:
             elif all(getattr(plain(item), "ndim", 0) for item in operands) and self._has_room(op.name):
                 grids = [sampled for sampled in map(grid, operands) if sampled is not None]
                 if len(grids) == 2:
-                    self._readings.add(grids, lambda *values: setattr(op, "operands", values))
+                    pass_reads.samples(grids, lambda *values: setattr(op, "operands", values))
 
     def _add_classes(self, op: Op, sample: Sample | None) -> None:
         if sample and self._has_room("classes"):
-            self._readings.add(sample.values, functools.partial(self._keep_classes, op, sample))
+            pass_reads.samples(sample.values, functools.partial(self._keep_classes, op, sample))
 
     def _keep_classes(self, op: Op, sample: Sample, *values: Any) -> None:
         self._class_samples[op] = sample._replace(values=(values[0], values[1]))
@@ -77,7 +76,7 @@ class Signals:
                 if (choices := plain(result)) is not None:
                     rows = choices.reshape(math.prod(op.inputs[0].shape[:-1]), -1)
                     kept = rows[:: -(-rows.numel() // _MOST_CHOICES)].clone()
-                    self._readings.add([kept], functools.partial(_keep_choices, op, len(rows)))
+                    pass_reads.samples([kept], functools.partial(_keep_choices, op, len(rows)))
 
     def _read_units(self, op: Op, result: Tensor) -> None:
         layer = layer_before(op) if op.needs_grad and result.numel() else None
@@ -89,11 +88,10 @@ class Signals:
             values = values[..., :: -(-values.shape[-1] // _MOST_UNITS)]
             reading = values.amax(tuple(range(values.dim() - 1))) if op.name in RECTIFIERS else grid(values)
         if reading is not None:
-            self._readings.add([reading], lambda units: setattr(op, "units", units))
+            pass_reads.samples([reading], lambda units: setattr(op, "units", units))
 
     def finish(self, trace: Trace) -> list[Sample]:
-        """Fills the ops in, and returns the samples of the loss's terms."""
-        self._readings.collect(wait=True)
+        """The samples of the loss's terms, once `pass_reads` is settled."""
         samples, queue = [], list(trace.losses)
         for op in queue:
             if sample := self._class_samples.get(op.producer(SUMS)) or _elementwise(op):
@@ -142,7 +140,7 @@ def _elementwise(op: Op) -> Sample | None:
     name = op.name
     if op.name in ("square", "abs") or (op.name == "pow" and op.setting(1, "exponent") == 2):
         name, op = "l1_loss" if op.name == "abs" else "mse_loss", op.inputs[0]
-        if op.name != "sub" or sum(item.needs_grad for item in op.inputs) != 1:
+        if op.name != "sub" or op.fixed_side is None:
             return None
     if name not in ELEMENTWISE or not op.operands or op.inputs[0].shape != op.inputs[1].shape:
         return None

@@ -59,13 +59,14 @@ class StrayFinder:
 
     def note_call(self, event: ModuleCall) -> None:
         """A module from outside the tree is called. It may be held by a closure, or by nothing."""
-        weights = [weight for weight in parameters_in(event.module) if weight.requires_grad]
-        if not (weights and event.grad_enabled and event.name.count("<") == 1):
+        key = event.root, event.name
+        if key in self._called or not event.grad_enabled or event.name.count("<") != 1:
             return
-        if all(weights[0] is not param.tensor for param in event.root.parameters):
+        weights = [weight for weight in parameters_in(event.module) if weight.requires_grad]
+        if weights and all(weights[0] is not param.tensor for param in event.root.parameters):
             kind, source = type(event.module).__name__, source_line(own_code=True)
             stray = Stray(event.name, kind, source, not event.module.training, checksum(weights[0]), True)
-            self._called.setdefault((event.root, event.name), (weakref.ref(event.module), stray))
+            self._called[key] = weakref.ref(event.module), stray
 
     def find(self, run: RunState) -> dict[Model, list[Stray]]:
         called, self._called = self._called, {}

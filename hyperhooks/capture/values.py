@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeGuard
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from hyperhooks._torch.autograd import Node, saved_setting
 from hyperhooks.capture.reads import pass_reads
 from hyperhooks.tensors import tensor_stats
 from hyperhooks.tensors.nested import is_tensor
@@ -44,6 +45,17 @@ def plain(value: Any) -> Tensor | None:
         return readable(value)
 
 
+def saved_integer(node: Node, name: str) -> int:
+    """An autograd node gives a negative one without its sign."""
+    number: int = saved_setting(node, name) or 0
+    return number - (1 << 64) if number >= 1 << 63 else number
+
+
+def spaced_slices(shape: Sequence[int], rows: int, others: int) -> tuple[slice, ...]:
+    """They keep at most so many evenly spaced places of the first axis, and of each other one."""
+    return tuple(slice(None, None, -(-size // (others if axis else rows))) for axis, size in enumerate(shape))
+
+
 def grid(value: Any) -> Tensor | None:
     """A copy of a few rows, with a few columns from all other axes. Equal shapes are read at equal places."""
     tensor = plain(value)
@@ -51,9 +63,9 @@ def grid(value: Any) -> Tensor | None:
         return None
     if not tensor.is_floating_point() and tensor.dtype not in (torch.int64, torch.uint8):  # labels and masks
         return None
-    kept = (_MOST_ROWS, *[int(_MOST_COLUMNS ** (1 / max(tensor.dim() - 1, 1)))] * (tensor.dim() - 1))
-    steps = (-(-size // most) for size, most in zip(tensor.shape, kept, strict=True))
-    few = tensor[tuple(slice(None, None, step) for step in steps)]
+    few = tensor[
+        spaced_slices(tensor.shape, _MOST_ROWS, int(_MOST_COLUMNS ** (1 / max(tensor.dim() - 1, 1))))
+    ]
     return few.to(torch.float32, copy=True, memory_format=torch.contiguous_format).view(len(few), -1)
 
 

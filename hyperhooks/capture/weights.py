@@ -34,6 +34,8 @@ class WeightReader:
 
     def read(self, parameters: Collection[Parameter]) -> None:
         """One that was not asked for the last time starts afresh."""
+        if not (parameters or self._baselines):
+            return
         self._baselines = {p: baseline for p, baseline in self._baselines.items() if p in parameters}
         for parameter in parameters:
             if (tensor := self._models.tensor_of(parameter)) is None:
@@ -59,25 +61,22 @@ class WeightReader:
             tensor = self._models.tensor_of(parameter)
             if tensor is not None and (values := sample(tensor, _MOST_ELEMENTS)) is not None:
                 gradient = sample(gradient_of(tensor), _MOST_ELEMENTS)
-                fits = gradient is not None and gradient.shape == values.shape  # it may be missing or sparse
-                self._sampled[parameter] = gradient if fits else torch.zeros_like(values), values  # type: ignore[assignment]
+                if gradient is None or gradient.shape != values.shape:  # it is missing or sparse
+                    gradient = torch.zeros_like(values)
+                self._sampled[parameter] = gradient, values
 
     def sample_after_update(self, keep: Callable[[dict[Parameter, Samples]], None]) -> None:
+        if not self._sampled:
+            return
         sampled, self._sampled = self._sampled, {}
-        after = {
-            p: values
-            for p in sampled
-            if (values := sample(self._models.tensor_of(p), _MOST_ELEMENTS)) is not None
-        }
-        parts = [part for parameter, values in after.items() for part in (*sampled[parameter], values)]
-        ends = np.cumsum([len(part) for part in parts])
+        after = {p: sample(self._models.tensor_of(p), _MOST_ELEMENTS) for p in sampled}
+        parts = {p: (*sampled[p], values) for p, values in after.items() if values is not None}
 
-        def split(joined: np.ndarray) -> None:
-            pieces = np.split(joined, ends[:-1])
-            keep({parameter: Samples(*pieces[3 * at : 3 * at + 3]) for at, parameter in enumerate(after)})
+        def split(*arrays: np.ndarray) -> None:
+            keep({parameter: Samples(*arrays[3 * at : 3 * at + 3]) for at, parameter in enumerate(parts)})
 
         if parts:
-            loop_reads.values(torch.cat([part.to(parts[0].device, torch.float32) for part in parts]), split)
+            loop_reads.samples([part for three in parts.values() for part in three], split)
 
 
 def _note_cast(parameter: Parameter, stats: Stats) -> None:

@@ -21,6 +21,7 @@ from hyperhooks._torch.modules import (
     parameter_table,
 )
 from hyperhooks.events.optimizers import gradient_of
+from hyperhooks.names import top_part, trunk_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -172,9 +173,7 @@ class Root:
         return any(name != region and is_under(name, region) for region in self.compiled)
 
     def part_of(self, name: str) -> str:
-        """The top-level part that holds a parameter or module, below any shell such as `base_model.model`."""
-        trunk = self.trunk if name.startswith(self.trunk) else ""
-        return trunk + name[len(trunk) :].partition(".")[0]
+        return top_part(name, self.trunk)
 
     def refresh(self) -> bool:
         """Follow modules and parameters that were added or replaced. True if there were any."""
@@ -192,7 +191,7 @@ class Root:
             kept.names = param.names
             self.parameters.append(kept)
         self.compiled.update(node.name for node in self.nodes.values() if node.compiled)
-        self.trunk = _trunk([param.name for param in self.parameters])
+        self.trunk = trunk_of([param.name for param in self.parameters])
         self._outline = self._read_outline()
         return True
 
@@ -220,14 +219,3 @@ class Root:
                     members += children.values()
                 members.append(compiled_call(module))
         return list(map(id, members))
-
-
-def _trunk(names: list[str]) -> str:
-    """The modules that all parameters lie under, with a final dot."""
-    paths = [name.split(".")[:-2] for name in names]
-    shared = []
-    for segments in zip(*paths, strict=False):
-        if len(set(segments)) > 1:
-            break
-        shared.append(segments[0] + ".")
-    return "".join(shared)

@@ -25,14 +25,16 @@ class TrainerSeriesHook(Hook):
             if issubclass(type(value), (int, float, np.integer, np.floating)):
                 self._values[event.step, name] = float(value)
             elif is_tensor(value) and value.numel() == 1 and (copy := sample(value, 1)) is not None:
-                self._readings.add([copy], functools.partial(self._keep, event.step, name))
+                self._readings.samples([copy], functools.partial(self._keep, event.step, name))
         self._readings.send()
 
     def _keep(self, step: int, name: str, values: np.ndarray) -> None:
         self._values[step, name] = float(values[0])
 
     def on_step_end(self, event: Event, context: Context) -> None:
-        self._readings.collect(wait=isinstance(event, RunEnd))
+        if isinstance(event, RunEnd):
+            self._readings.settle()
+        self._readings.collect()
         values, self._values = self._values, {}
         for (step, name), value in values.items():
             context.series(f"trainer/{name}", value, step)

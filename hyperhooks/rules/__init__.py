@@ -7,9 +7,21 @@ from functools import cache
 from importlib import import_module
 
 from hyperhooks.rules.rule import Rule, rule
-from hyperhooks.rules.verdicts import Blind, Facts, Skip, Verdict, Verdicts, Wait, cannot_see, found
+from hyperhooks.rules.verdicts import Blind, Facts, Skip, Verdict, Verdicts, Wait, cannot_see, found, not_seen
 
-__all__ = ["Blind", "Facts", "Rule", "Skip", "Verdict", "Verdicts", "Wait", "cannot_see", "found", "rule"]
+__all__ = [
+    "Blind",
+    "Facts",
+    "Rule",
+    "Skip",
+    "Verdict",
+    "Verdicts",
+    "Wait",
+    "cannot_see",
+    "found",
+    "not_seen",
+    "rule",
+]
 
 FAMILIES = ("optimizer", "flow", "mode", "loss", "data", "learning")
 

@@ -1,16 +1,14 @@
-"""Makes the docs' pages of findings from the rules: `python -m hyperhooks.rules.pages docs/findings`."""
+"""Makes the docs' pages of findings from the rules, for `docs/reference/generate.py` and `explain`."""
 
 from __future__ import annotations
 
 import inspect
-import sys
 from collections.abc import Iterable
 from importlib import import_module
-from pathlib import Path
 
 from hyperhooks.rules import FAMILIES, Rule, rules_of
 
-MARK = "<!-- Made from the rules' docstrings by `python -m hyperhooks.rules.pages docs/findings`. -->"
+MARK = "<!-- Made from the rules' docstrings by `python docs/reference/generate.py`. -->"
 
 
 def sections_of(rules: Iterable[Rule]) -> dict[str, str]:
@@ -28,8 +26,3 @@ def pages() -> dict[str, str]:
         body = "".join(f"\n## {code}\n\n{text}\n" for code, text in sections_of(rules_of(family)).items())
         found[f"{family}.md"] = f"{MARK}\n# {lead}\n{body}"
     return found
-
-
-if __name__ == "__main__":
-    for name, page in pages().items():
-        Path(sys.argv[1], name).write_text(page, encoding="utf-8")

@@ -52,6 +52,8 @@ class Rule:
 
     def __call__(self, *args: Any, **kwargs: Any) -> list[Outcome]:
         result = self.function(*args, **kwargs)
+        if result is None:
+            return []
         outcomes: list[Outcome] = []
         for item in result if isinstance(result, Iterator) else [result]:
             if isinstance(item, Found):

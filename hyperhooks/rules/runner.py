@@ -17,7 +17,7 @@ from hyperhooks.trace import LoopLog, Trace
 if TYPE_CHECKING:
     from hyperhooks.collector.context import Context
 
-PASSED_OVER = "the script made many short-lived models or optimizers, and only some of them were checked"
+_PASSED_OVER = "the script made many short-lived models or optimizers, and only some of them were checked"
 _MOST_TRACES = 24
 _PATIENCE_IN_STEPS, _PATIENCE_IN_PASSES = 32, 2048
 _LATE_CONFIRM, _LATE_CONFIRM_AT_END = 8, 3
@@ -43,6 +43,10 @@ class _Question:
 class Runner(Hook):
     def __init__(self, rules: Sequence[Rule]) -> None:
         self.rules = list(rules)
+        self._by_subject: dict[str, list[Rule]] = {}
+        """Those that have not failed."""
+        for rule in rules:
+            self._by_subject.setdefault(rule.subject, []).append(rule)
         self.checks = tuple(dict.fromkeys(rule.check for rule in rules))
         self.schedule, self.log = Schedule(), LoopLog()
         self.traces: list[Trace] = []
@@ -59,9 +63,12 @@ class Runner(Hook):
     def on_wake(self, event: Wake, context: Context) -> None:
         schedule = self.schedule
         self.log.has_evaluated |= "evaluation" in event.reasons
+        for (rule, about), question in list(self.questions.items()):
+            if question.last_step == math.inf and getattr(about, "gone", False):  # no limit would end it
+                self._conclude(rule, about, context)
         if event.routine:
             for check in self.checks_of("trace", "update", "model", "log"):
-                context.withdraw(PASSED_OVER, check)
+                context.withdraw(_PASSED_OVER, check)
         elif event.reasons == {"evaluation"} and self.traces:
             self.start_spot_audit(context)
         else:
@@ -107,7 +114,7 @@ class Runner(Hook):
         subject, reported = next(iter(record)), len(self._reported)
         if subject == "trace":
             self.traces = [*self.traces[1 - _MOST_TRACES :], record["trace"]]
-        for rule in [rule for rule in self.rules if rule.subject == subject]:
+        for rule in self._by_subject.get(subject, ()):
             if (rule, about) in self.questions:
                 is_due = not self.log.ended  # it has had the last update, and is about to be concluded
             else:
@@ -128,10 +135,12 @@ class Runner(Hook):
         return rule.needs != "ops" or getattr(subject, "traced", True)
 
     def _judge(self, rule: Rule, about: object, record: dict[str, Any], context: Context) -> None:
-        earlier = self.questions.pop((rule, about), _Question({}))
+        earlier = self.questions.pop((rule, about), None)
+        if not (outcomes := self._run(rule, record, self.log.ended, context)):
+            return
+        earlier, is_late = earlier or _Question({}), self._is_late(rule)
         question = _Question(record, earlier.last_step, earlier.last_pass)
-        is_late = self._is_late(rule)
-        for item in self._run(rule, record, self.log.ended, context):
+        for item in outcomes:
             if isinstance(item, Finding):
                 key = (_identity(item), item.remediation)
                 count = earlier.unconfirmed.get(key, (0,))[0] + 1
@@ -160,26 +169,34 @@ class Runner(Hook):
 
     def _run(self, rule: Rule, record: dict[str, Any], final: bool, context: Context) -> list[Finding | Wait]:
         """Settles the rule's check as far as that can be done now, and returns the rest of its outcomes."""
-        traces = [trace for trace in self.traces if trace.traced or rule.needs != "ops"]
+        traces = [trace for trace in self.traces if trace.traced] if rule.needs == "ops" else self.traces
         trace = traces[-1] if traces else Trace()
-        known = {"traces": traces, "trace": trace, "log": self.log, "final": final, **record}
+        known = {"traces": list(traces), "trace": trace, "log": self.log, "final": final, **record}
         try:
-            outcomes = rule(*(known[name] for name in rule.arguments))
+            outcomes = rule(*[known[name] for name in rule.arguments])
         except Exception as error:
-            self.rules.remove(rule)
+            self._by_subject[rule.subject] = [
+                item for item in self._by_subject[rule.subject] if item is not rule
+            ]
             self.questions = {key: value for key, value in self.questions.items() if key[0] is not rule}
             context.give_up(f"the rule {rule.code}", error, rule.check)
             return []
+        rest: list[Finding | Wait] = []
+        has_passed = True
         for item in outcomes:
-            if isinstance(item, (Skip, Blind)):
-                (context.skip if isinstance(item, Skip) else context.blind)(item.reason, rule.check)
-        if all(isinstance(item, Finding) and not item.is_alarm for item in outcomes):
-            if rule.needs == "ops" and trace.hidden:
-                context.blind(trace.hidden, rule.check)
+            has_passed &= isinstance(item, Finding) and not item.is_alarm
+            if isinstance(item, Skip):
+                context.skip(item.reason, rule.check)
+            elif isinstance(item, Blind):
+                context.blind(item.reason, rule.check)
             else:
-                context.passed(rule.check)
-                self._passed.add(rule)
-        return [item for item in outcomes if isinstance(item, (Finding, Wait))]
+                rest.append(item)
+        if has_passed and rule.needs == "ops" and trace.hidden:
+            context.blind(trace.hidden, rule.check)
+        elif has_passed:
+            context.passed(rule.check)
+            self._passed.add(rule)
+        return rest
 
     def _conclude(self, rule: Rule, about: object, context: Context) -> None:
         """No more evidence will come for this question."""

@@ -97,3 +97,8 @@ def found(
 def cannot_see(trace: Trace, reason: str) -> Blind | Wait:
     """For a rule that needs operators which this pass lacks."""
     return Blind(trace.hidden or reason) if trace.hidden or trace.traced else Wait(reason, trace=True)
+
+
+def not_seen(trace: Trace, reason: str) -> Blind | Skip:
+    """For a rule whose kind of operator is not in this pass, unless it is in code that cannot be traced."""
+    return Blind(trace.hidden) if trace.hidden else Skip(reason)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections import deque
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import islice, pairwise
 from operator import attrgetter
 from statistics import fmean, median
 from typing import NamedTuple
 
-from hyperhooks.trace.model import Parameter
+from hyperhooks.trace.model import Model, Parameter
 
 WINDOW = 16
 """The steps over which a loss is smoothed."""
@@ -100,13 +100,18 @@ class Curve:
 
     def level(self, back: int = 0, steps: int = WINDOW) -> float:
         """The median loss of so many steps, which ended `back` steps ago. NaN if there are none."""
-        points = list(self.recent)[-back - steps : -back or None]
-        return median(point.loss for point in points) if points else math.nan
+        losses = [point.loss for point in list(self.recent)[-back - steps : -back or None]]
+        return median(losses) if losses else math.nan
+
+    @property
+    def model(self) -> Model | None:
+        """The first that it trains."""
+        return next((parameter.model for parameter in self.trained if parameter.model), None)
 
     @property
     def chance(self) -> float | None:
         """The loss of a constant guess, on the scale of the steps' losses."""
-        total = sum(fmean(fit.chance for fit in list(fits)[-WINDOW:]) for fits in self.fits)
+        total = sum(fmean([fit.chance for fit in islice(reversed(fits), WINDOW)]) for fits in self.fits)
         return total * self.scale if self.scale and total > 0 else None
 
     @property

@@ -9,6 +9,8 @@ import numpy as np
 
 from hyperhooks.trace.model import Shape
 
+MODALITIES = ("image", "video", "audio")
+"""The roles of special ids that stand in for another input."""
 Fingerprint = frozenset[tuple[Any, ...]]
 """One entry for each tensor of a batch whose values vary, starting with its number of elements."""
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hyperhooks.trace.graph import Trace
+from hyperhooks.trace.graph import Trace, once_per_trace
 from hyperhooks.trace.labels import Alignment, alignments
 from hyperhooks.trace.padding import padding_mask
-from hyperhooks.trace.tokens import once_per_trace, token_inputs
+from hyperhooks.trace.tokens import token_inputs
 
 
 @dataclass

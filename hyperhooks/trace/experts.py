@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hyperhooks.names import ancestors
 from hyperhooks.trace.flow import feeding_loss
 from hyperhooks.trace.graph import Trace
 from hyperhooks.trace.model import Parameter
 from hyperhooks.trace.ops import MATRIX_LAYERS, RESHAPES, Op
-from hyperhooks.trace.parts import ancestors
 from hyperhooks.trace.units import weight_of
 
 CHOOSES = frozenset({"topk", "max", "argmax"})

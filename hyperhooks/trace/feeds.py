@@ -82,6 +82,10 @@ class Feed:
         return self.floating and not self.stepwise and (self.is_first or self.entry is not None)
 
     @property
+    def gone(self) -> bool:
+        return self.model.gone
+
+    @property
     def is_image(self) -> bool:
         return bool(self.first) and len(self.first[0].shape) > 3
 

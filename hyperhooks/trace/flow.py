@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from hyperhooks.trace.graph import Trace
+from hyperhooks.trace.graph import Trace, once_per_trace
 from hyperhooks.trace.loop import LoopLog
 from hyperhooks.trace.model import Parameter
-from hyperhooks.trace.ops import Op
+from hyperhooks.trace.ops import LOSS_SUFFIXES, Op
 from hyperhooks.trace.parts import members, parts_of, unmoved
-from hyperhooks.trace.tokens import once_per_trace
-
-_COMPARES = ("_loss", "kl_div", "cross_entropy", "cross_entropy_with_logits", "sub")
 
 
 class Cut(NamedTuple):
@@ -64,7 +61,7 @@ def feeding_loss(trace: Trace) -> dict[Op, bool]:
     found = dict.fromkeys([*trace.losses, *trace.escapes], False)
     for op in reversed(trace.ops):
         if op in found:
-            compares = op.needs_grad and op.name.endswith(_COMPARES)
+            compares = op.needs_grad and op.name.endswith((*LOSS_SUFFIXES, "sub"))
             for earlier in op.inputs:
                 as_target = found[op] or (compares and not earlier.needs_grad)
                 found[earlier] = found.get(earlier, True) and as_target

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, wraps
+from typing import TypeVar
 
 import numpy as np
 
@@ -132,3 +133,18 @@ class Trace:
 
     def describe_loss(self, op: Op | None) -> str:
         return str(op) if op and op.site.source else f"the loss whose backward starts at {self.source}"
+
+
+Answer = TypeVar("Answer")
+
+
+def once_per_trace(question: Callable[[Trace], Answer]) -> Callable[[Trace], Answer]:
+    """Keeps the answer with the trace, since several rules ask."""
+
+    @wraps(question)
+    def ask(trace: Trace) -> Answer:
+        if question.__name__ not in vars(trace):
+            vars(trace)[question.__name__] = question(trace)
+        return vars(trace)[question.__name__]
+
+    return ask

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from hyperhooks.trace.graph import Trace
+from hyperhooks.trace.graph import Trace, once_per_trace
 from hyperhooks.trace.ops import REORDERS, Op, Slice, Targets
-from hyperhooks.trace.tokens import Tokens, once_per_trace, token_inputs
+from hyperhooks.trace.tokens import Tokens, token_inputs
 
 IGNORED = -100
 NO_TOKEN_LOSS = "no loss was seen whose targets are the input's own tokens"

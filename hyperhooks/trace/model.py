@@ -6,6 +6,8 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from hyperhooks.names import in_words, top_part
+
 Shape = tuple[int, ...]
 
 
@@ -95,7 +97,7 @@ class Layer:
     batch_first: bool | None = None
 
     def __str__(self) -> str:
-        return f"{self.name} ({self.kind})" if self.name else self.kind
+        return f"{in_words(self.name)} ({self.kind})" if self.name else self.kind
 
 
 class Tie(NamedTuple):
@@ -144,5 +146,4 @@ class Model:
 
     def part_of(self, name: str) -> str:
         """The top-level part that holds a layer or parameter."""
-        trunk = self.trunk if name.startswith(self.trunk) else ""
-        return trunk + name[len(trunk) :].partition(".")[0]
+        return top_part(name, self.trunk)

@@ -25,6 +25,8 @@ MATRIX_LAYERS = frozenset(
 )
 READS_ONLY_FIRST = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as"})
 """These take only a dtype, a device or a shape from their other tensor."""
+LOSS_SUFFIXES = ("_loss", "cross_entropy", "cross_entropy_with_logits", "kl_div")
+"""The name of each of torch's losses ends with one of these."""
 OPAQUE = "opaque"
 """Stands for compiled code, whose operators cannot be seen."""
 
@@ -162,12 +164,12 @@ class Op:
     takes_probabilities: bool = False
     """It is a loss or a log-softmax, and its input's rows are non-negative and sum to one."""
     sampled: Mapping[str, np.ndarray] = field(default_factory=dict, repr=False)
-    """Some finite values of a loss's `target` and `scores`, or of a first layer's `result`.
+    """The range of one tensor: some finite values, flat, of a `target`, `scores` or a first layer's `result`.
 
     `log_sums` has the log-sum-exp of some rows of scores. CTC has each sample's `frames` and `lengths`.
     """
     operands: tuple[np.ndarray, ...] = ()
-    """Where loss code compares or multiplies two tensors: a few rows and columns of each."""
+    """How two tensors meet in loss code: the same few rows and columns of its first two inputs."""
     units: np.ndarray | None = None
     """For a layer's activation: the highest output of each unit, or for tanh and sigmoid a few outputs."""
     expert_tokens: np.ndarray | None = None
@@ -175,6 +177,13 @@ class Op:
 
     def setting(self, position: int, keyword: str, default: Any = None) -> Any:
         return self.settings.get(position, self.settings.get(keyword, default))
+
+    @property
+    def fixed_side(self) -> int | None:
+        """0 or 1, if of its first two inputs only that one has no gradient, as a target or a weight."""
+        if len(self.inputs) < 2 or self.inputs[0].needs_grad == self.inputs[1].needs_grad:
+            return None
+        return int(self.inputs[0].needs_grad)
 
     def chain(self, through: frozenset[str]) -> list[Op]:
         """This op and what it is made from, up to and with the first that is not one of `through`."""

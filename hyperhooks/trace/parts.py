@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 from os.path import commonprefix
 
+from hyperhooks.names import ancestors
 from hyperhooks.sampling import spread
 from hyperhooks.trace.model import Model, Parameter, Shape
 
@@ -29,12 +29,6 @@ class Part:
 
     def __str__(self) -> str:
         return str(self.model.layers.get(self.name, self.name)) if self.name else self.model.name
-
-
-@lru_cache(maxsize=16384)
-def ancestors(name: str) -> tuple[str, ...]:
-    """The paths that hold a name, outermost first: from the empty one to the name itself."""
-    return (*ancestors(name.rpartition(".")[0]), name) if name else ("",)
 
 
 def parts_of(parameters: Iterable[Parameter], beside: Iterable[Parameter] | None = None) -> list[Part]:

@@ -46,7 +46,7 @@ def _log_ratios(ops: Iterator[Op]) -> list[Op]:
         if op.name == "sub"
         and op.operands
         and op.inputs[0].shape == op.inputs[1].shape
-        and op.inputs[0].needs_grad != op.inputs[1].needs_grad
+        and op.fixed_side is not None
     ]
 
 

@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 
-from hyperhooks.trace.model import Parameter
+from hyperhooks.trace.model import Model, Parameter
 
 
 def _has_default_spread(parameter: Parameter, matrix: Parameter) -> bool:
@@ -33,9 +33,9 @@ def untrained_layers(parameters: Iterable[Parameter]) -> dict[tuple[Parameter, .
     return found
 
 
-def starts_untrained(parameter: Parameter | None) -> bool:
-    """Whether most of the model that holds it does. Without biases or gains, nothing says otherwise."""
-    if parameter is None or parameter.model is None:
+def starts_untrained(model: Model | None) -> bool:
+    """Whether most of its layers do. Without biases or gains, nothing says otherwise."""
+    if model is None:
         return False
-    verdicts = untrained_layers(p for p in parameter.model.parameters if not p.is_adapter).values()
+    verdicts = untrained_layers(p for p in model.parameters if not p.is_adapter).values()
     return 2 * sum(verdicts) >= len(verdicts)

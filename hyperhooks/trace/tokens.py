@@ -2,30 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import wraps
-from typing import TypeVar
 
 import numpy as np
 
-from hyperhooks.trace.graph import Trace
+from hyperhooks.trace.graph import Trace, once_per_trace
 from hyperhooks.trace.model import Model
 from hyperhooks.trace.ops import Attention, Op
-
-Answer = TypeVar("Answer")
-
-
-def once_per_trace(question: Callable[[Trace], Answer]) -> Callable[[Trace], Answer]:
-    """Keeps the answer with the trace, since several rules ask."""
-
-    @wraps(question)
-    def ask(trace: Trace) -> Answer:
-        if question.__name__ not in vars(trace):
-            vars(trace)[question.__name__] = question(trace)
-        return vars(trace)[question.__name__]
-
-    return ask
 
 
 @dataclass(eq=False)

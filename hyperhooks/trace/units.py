@@ -8,10 +8,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from hyperhooks.trace.graph import Trace
+from hyperhooks.trace.graph import Trace, once_per_trace
 from hyperhooks.trace.model import Parameter
 from hyperhooks.trace.ops import MATRIX_LAYERS, RESHAPES, Op
-from hyperhooks.trace.tokens import once_per_trace
 
 RECTIFIERS = frozenset({"relu", "relu6", "gelu", "silu", "mish", "hardswish"})
 SQUASHERS = frozenset({"tanh", "sigmoid"})
@@ -85,7 +84,9 @@ def units_in(traces: Iterable[Trace | None], kinds: Collection[str]) -> dict[Par
         layer = layer_before(op)
         if layer and (weight := weight_of(layer)) and op.units is not None:
             units = found.setdefault(weight, Units(op, layer))
-            if op.name == units.activation.name and op.units.shape[-1] and np.isfinite(op.units).all():
+            # A tied weight may serve a second layer of another width.
+            is_same = op.name == units.activation.name and Units(op, layer).count == units.count
+            if is_same and op.units.shape[-1] and np.isfinite(op.units).all():
                 units.readings.append(op.units)
                 units.rows += math.prod(op.shape) // units.count
     return {weight: units for weight, units in found.items() if units.readings and units.count >= 8}

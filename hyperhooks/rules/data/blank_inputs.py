@@ -39,7 +39,7 @@ def input_is_blank(feed: Feed, final: bool) -> Verdict:
         return None
     needed = _FEWEST_AT_END if final else FIRST_READINGS if from_start and has_company else _IN_A_ROW
     if len(blank) < needed:
-        return None if final else Wait(patient=True)
+        return None if final and not from_start else Wait(patient=True)
     since = "in every batch so far" if from_start else f"since step {blank[-1].step:,} or a little before"
     lines = [f"Every value of `{feed.name}` has been {blank[0].low:g} {since}."]
     if earlier := [reading for reading in (*feed.first, *feed.latest) if not reading.is_constant]:

@@ -33,7 +33,7 @@ def training_input_changes_scale(feed: Feed, final: bool) -> Verdict:
         train(model, lambda n: F.cross_entropy(model(x), y), range(20))
     """
     if not feed.is_features or len(feed.latest) <= _FEWEST_BEFORE:
-        return None
+        return Skip("no input of floating-point data was read often enough")
     readings, last = list(feed.latest), feed.latest[-1]
     changed = list(takewhile(lambda item: not is_rescaled(item, last, feed.is_image), reversed(readings)))
     before = readings[: -len(changed)]
@@ -76,8 +76,8 @@ def evaluation_is_prepared_otherwise(feed: Feed) -> Verdict:
         model(torch.randn(64, 6))
     """
     evaluated = [reading for reading in feed.evaluated if not reading.is_constant]
-    trained = [reading for reading in feed.latest if not reading.is_constant]
-    if not evaluated or len(trained) < _FEWEST_BEFORE:
+    trained = [reading for reading in feed.latest if not reading.is_constant] if evaluated else []
+    if len(trained) < _FEWEST_BEFORE:
         return Skip("no model was seen to be evaluated on the kind of input that it is trained on")
     old, new = pooled(trained), pooled(evaluated)
     rows = sum(reading.shape[0] for reading in evaluated)

@@ -1,4 +1,4 @@
-from hyperhooks.rules import Blind, Skip, Verdict, Wait, found, rule
+from hyperhooks.rules import Skip, Verdict, Wait, found, not_seen, rule
 from hyperhooks.rules.schedule import FIRST_PASSES
 from hyperhooks.trace import LoopLog, Trace
 from hyperhooks.trace.labels import IGNORED, about_labels, blank_field
@@ -30,8 +30,7 @@ def no_label_counts(traces: list[Trace], log: LoopLog, final: bool) -> Verdict:
         t for t in traces if t.class_losses or blank_field(t) or t.transformers_argument("labels") is not None
     ]
     if not labelled:
-        hidden = traces[-1].hidden
-        return Blind(hidden) if hidden else Skip("no classification loss and no labels were seen")
+        return not_seen(traces[-1], "no classification loss and no labels were seen")
     if any(t.has_counted_labels if t.class_losses else not blank_field(t) for t in labelled):
         return None
     trace, first_step = labelled[-1], labelled[0].step

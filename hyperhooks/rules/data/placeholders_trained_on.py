@@ -1,5 +1,6 @@
 from hyperhooks.rules import Skip, Verdicts, found, rule
 from hyperhooks.trace import Trace
+from hyperhooks.trace.data import MODALITIES
 from hyperhooks.trace.labels import NO_TOKEN_LOSS, about_labels, alignments
 from hyperhooks.trace.tokens import comes_in_runs
 
@@ -23,7 +24,7 @@ def placeholders_count_in_the_loss(trace: Trace) -> Verdicts:
 
         loss = llava(captions, pixel_values=images, labels=captions.masked_fill(captions == IMAGE, -100)).loss
     """
-    declared = {token: kind for kind in ("image", "video", "audio") for token in trace.special(kind)}
+    declared = {token: kind for kind in MODALITIES for token in trace.special(kind)}
     held = [
         (alignment, token) for token in declared for alignment in alignments(trace) if token in alignment.ids
     ]

@@ -33,6 +33,7 @@ def each_batch_has_one_class(traces: list[Trace], final: bool) -> Verdict:
 
         train(model, lambda batch: F.cross_entropy(model(batch[0]), batch[1]), DataLoader(by_class, 16, True))
     """
+    traces = [trace for trace in traces if _labels(trace)]
     batches = list(filter(None, map(_labels, traces)))
     if not batches:
         return Skip("no loader was seen to give eight or more class labels at a time")

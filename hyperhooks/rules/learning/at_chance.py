@@ -10,7 +10,6 @@ from hyperhooks.rules.learning.causes import (
     SMALL_UPDATE,
     describe_updates,
     has_metric_scores,
-    owner_of,
     too_early,
     update_ratios,
 )
@@ -89,10 +88,7 @@ def predictions_say_nothing(curve: Curve, log: LoopLog, final: bool) -> Verdict:
     message = f"After {curve.steps:,} steps the {fit.name} is {loss:.3g}, "
     message += f"and a constant guess gets {chance:.3g}.\n{cause}"
     message += f"\nThat may be right, since {excuse}." if excuse else ""
-    owner = owner_of(curve)
-    return found(
-        message, fix, model=owner.model if owner else None, sure=not excuse, loss=loss, chance=chance
-    )
+    return found(message, fix, model=curve.model, sure=not excuse, loss=loss, chance=chance)
 
 
 def _late_fits(curve: Curve, first_step: int) -> list[list[Fit]]:

@@ -49,8 +49,3 @@ def has_metric_scores(log: LoopLog) -> bool:
 
 def curve_of(parameter: Parameter, log: LoopLog) -> Curve | None:
     return next((curve for curve in reversed(log.curves) if parameter in curve.trained), None)
-
-
-def owner_of(curve: Curve) -> Parameter | None:
-    """A parameter of the model that the curve trains."""
-    return next((parameter for parameter in curve.trained if parameter.model), None)

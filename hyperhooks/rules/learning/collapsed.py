@@ -42,18 +42,18 @@ def all_samples_get_one_embedding(trace: Trace, log: LoopLog) -> Verdict:
         return Skip("the loss compares no embeddings")
     if trace is log.first_trace:
         return Skip("the run was too short to tell whether embeddings collapse")
-    for key, op in comparisons.items():
-        if key in first:
-            left = max(map(_spread_left, _sides(op), _sides(first[key])))
-            limit = _HALVED if all(_spreads(rows)[1] < _PARALLEL for rows in _sides(op)) else _SHRUNK
-            if left < (_SHRUNK_AMONG_PAIRS if _is_all_pairs(op) else limit):
-                message = f"The embeddings that meet in {op} are nearly the same for every sample."
-                message += (
-                    f"\nThey differ {left:.1%} as much as at step {log.first_trace and log.first_trace.step}."
-                )
-                if all(item.needs_grad for item in op.inputs[:2]):
-                    message += " Both sides get a gradient, so nothing holds either in place."
-                return found(message, at=op, model=trace.model_of(op), spread_left=left)
+    pairs = [(op, first[key]) for key, op in comparisons.items() if key in first]
+    if not pairs or log.first_trace is None:
+        return Skip("the first traced pass did not compare the same embeddings")
+    for op, at_first in pairs:
+        left = max(map(_spread_left, _sides(op), _sides(at_first)))
+        limit = _HALVED if all(_spreads(rows)[1] < _PARALLEL for rows in _sides(op)) else _SHRUNK
+        if left < (_SHRUNK_AMONG_PAIRS if _is_all_pairs(op) else limit):
+            message = f"The embeddings that meet in {op} are nearly the same for every sample."
+            message += f"\nThey differ {left:.1%} as much as at step {log.first_trace.step}."
+            if all(item.needs_grad for item in op.inputs[:2]):
+                message += " Both sides get a gradient, so nothing holds either in place."
+            return found(message, at=op, model=trace.model_of(op), spread_left=left)
     return None
 
 

@@ -45,7 +45,7 @@ def most_units_never_fire(traces: list[Trace], log: LoopLog, final: bool) -> Ver
     died = [w for w, share in at_start.items() if dead[w].dead_share - share >= _DIED]
     killed = [weight for weight in died if _was_harmed(curve_of(weight, log), dead[weight].dead_share)]
     born_dead = [w for w, share in at_start.items() if min(share, dead[w].dead_share) >= _ALMOST_ALL_DEAD]
-    born_dead = [weight for weight in born_dead if starts_untrained(weight)]
+    born_dead = [weight for weight in born_dead if starts_untrained(weight.model)]
     weight = (killed or born_dead or list(dead))[0]
     units = dead[weight]
     layer = units.layer.site.layer or weight.name

@@ -1,7 +1,7 @@
 from statistics import median
 
 from hyperhooks.rules import Skip, Verdict, found, rule
-from hyperhooks.rules.learning.causes import owner_of, rate_too_high
+from hyperhooks.rules.learning.causes import rate_too_high
 from hyperhooks.trace import Curve
 from hyperhooks.trace.curve import WINDOW
 
@@ -56,10 +56,9 @@ def loss_ends_far_above_its_start(curve: Curve, final: bool) -> Verdict:
     )
     if excuse := curve.need_not_fall:
         message += f"\nThat may be right, since {excuse}."
-    owner = owner_of(curve)
     return found(
         message,
-        model=owner.model if owner else None,
+        model=curve.model,
         sure=not excuse and bool(excess or cause),
         gives_way=best.step - first.step < _LONG_AFTER,
         first_loss=first.loss,

@@ -62,13 +62,10 @@ def _weighted_policies(trace: Trace) -> list[Op]:
     return [
         op
         for op in trace.loss_ops
-        if op.name == "mul"
-        and op.operands
-        and op.inputs[0].needs_grad != op.inputs[1].needs_grad
-        and is_from_log_probabilities(op)
+        if op.name == "mul" and op.operands and op.fixed_side is not None and is_from_log_probabilities(op)
     ]
 
 
 def _has_zero_weights(product: Op) -> bool:
-    weights = product.operands[product.inputs[0].needs_grad]
+    weights = product.operands[product.fixed_side or 0]
     return weights.size > 1 and not weights.any()

@@ -1,5 +1,5 @@
 from hyperhooks.rules import Skip, Verdict, found, rule
-from hyperhooks.rules.learning.causes import has_metric_scores, owner_of
+from hyperhooks.rules.learning.causes import has_metric_scores
 from hyperhooks.trace import Curve, LoopLog
 from hyperhooks.trace.ops import MATRIX_LAYERS
 from hyperhooks.trace.starts import starts_untrained
@@ -36,7 +36,7 @@ def first_loss_is_far_above_chance(start: Curve, log: LoopLog) -> Verdict:
     if fit.loss < limit:
         return None
     message = f"The first {fit.name} is {fit.loss:.3g} for each element, and zeros would get {fit.blank:.3g}."
-    trace, owner = log.first_trace, owner_of(start)
+    trace = log.first_trace
     layers = [op for op in trace.loss_ops if op.name in MATRIX_LAYERS] if trace else []
     head = next(filter(None, map(weight_of, layers)), None)
     # Against the spread that keeps a signal's size. A table that is only looked up has no such spread.
@@ -50,9 +50,11 @@ def first_loss_is_far_above_chance(start: Curve, log: LoopLog) -> Verdict:
         message += (
             "\nNo layer starts with large weights, so look at the inputs' scale, a sum or a temperature."
         )
-    culprit = culprit or head or owner
+    culprit = culprit or head or next((p for p in start.trained if p.model), None)
     # No training leaves every matrix that large, whatever the biases look like.
-    is_untrained = starts_untrained(culprit) or (len(gains) > 1 and min(gains.values()) > 4)
+    is_untrained = starts_untrained(culprit.model if culprit else None) or (
+        len(gains) > 1 and min(gains.values()) > 4
+    )
     sure = is_untrained and not log.first_step and start is log.curves[0]
     sure = sure and (bool(large) or not has_metric_scores(log))
     return found(

@@ -1,7 +1,7 @@
 from statistics import median
 
 from hyperhooks.rules import Skip, Verdict, found, rule
-from hyperhooks.rules.learning.causes import LARGE_UPDATE, describe_updates, owner_of, rate_too_high
+from hyperhooks.rules.learning.causes import LARGE_UPDATE, describe_updates, rate_too_high
 from hyperhooks.trace import Curve
 from hyperhooks.trace.curve import WINDOW
 
@@ -66,7 +66,7 @@ def first_updates_wreck_the_model(curve: Curve, final: bool) -> Verdict:
     """
     first, worst, chance = curve.first, curve.worst, curve.chance
     if not (final and first and worst and chance) or curve.steps < 4 * WINDOW:
-        return None
+        return Skip("too few updates could be measured")
     cause, level = rate_too_high(curve, 5 * LARGE_UPDATE), curve.level(steps=2 * WINDOW)
     if not cause or worst.loss < 2 * max(first.loss, chance) or level < chance / 2 or curve.need_not_fall:
         return None
@@ -74,5 +74,4 @@ def first_updates_wreck_the_model(curve: Curve, final: bool) -> Verdict:
         f"The loss rose from {first.loss:.3g} to {worst.loss:.3g} near step {worst.step:,}, and ends at "
     )
     message += f"{level:.3g}. A constant guess gets {chance:.3g}.\n{cause}"
-    owner = owner_of(curve)
-    return found(message, model=owner.model if owner else None, lr=curve.peak_rate)
+    return found(message, model=curve.model, lr=curve.peak_rate)

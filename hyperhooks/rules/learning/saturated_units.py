@@ -55,5 +55,5 @@ def most_outputs_are_at_the_limit(traces: list[Trace], log: LoopLog, final: bool
             else "its inputs are large"
         )
         message += f"\nThey were so from the start: {cause}."
-    sure = starts_untrained(weight) if born_so else bool(driven)
+    sure = starts_untrained(weight.model) if born_so else bool(driven)
     return found(f"{message}\n{driven}", at=units.layer, sure=sure, saturated_share=units.saturated_share)

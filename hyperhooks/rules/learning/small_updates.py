@@ -2,7 +2,6 @@ from hyperhooks.rules import Facts, Skip, Verdict, found, rule
 from hyperhooks.rules.learning.causes import (
     SMALL_UPDATE,
     describe_updates,
-    owner_of,
     too_early,
     update_ratios,
 )
@@ -31,7 +30,7 @@ def weights_hardly_move(curve: Curve, log: LoopLog, final: bool) -> Verdict:
 
         train(model, optimizer=Adam(model.parameters(), 1e-3), steps=100)
     """
-    ratios, owner = update_ratios(curve), owner_of(curve)
+    ratios = update_ratios(curve)
     if len(ratios) < 3 or curve.first is None:
         return Skip("too few updates could be measured")
     largest = max(ratio for size in curve.update_sizes for ratio in size.by_parameter.values())
@@ -39,7 +38,7 @@ def weights_hardly_move(curve: Curve, log: LoopLog, final: bool) -> Verdict:
         return None
     if early := too_early(curve, final):
         return early
-    untrained = starts_untrained(owner) and not log.first_step and curve is log.curves[0]
+    untrained = starts_untrained(curve.model) and not log.first_step and curve is log.curves[0]
     level = curve.level(steps=len(curve.recent) // 3)
     has_learnt = level < 0.7 * (curve.chance or 0) or level < 0.5 * curve.first.loss or curve.is_falling
     if has_learnt or not (untrained or largest < _SMALL_FOR_A_TRAINED_MODEL):
@@ -47,4 +46,4 @@ def weights_hardly_move(curve: Curve, log: LoopLog, final: bool) -> Verdict:
     message = f"After {curve.steps:,} steps the loss is {level:.3g}, and it began at {curve.first.loss:.3g}."
     message += f"\nThe rate is likely too low: at most, {describe_updates(curve, max(ratios))}."
     facts: Facts = {"update_ratio": max(ratios), "lr": curve.peak_rate}
-    return found(message, model=owner.model if owner else None, sure=untrained, **facts)
+    return found(message, model=curve.model, sure=untrained, **facts)

@@ -52,7 +52,7 @@ def most_experts_get_no_tokens(traces: list[Trace], log: LoopLog, final: bool) -
     )
     has_settled = log.first_trace is not None and traces[0].step - log.first_trace.step >= _STEPS_TO_SETTLE
     is_blind = len(routings) > 1 and all(map(_ignores_tokens, routings.values()))
-    sure = is_blind or (has_settled and router.trainable and starts_untrained(router))
+    sure = is_blind or (has_settled and router.trainable and starts_untrained(router.model))
     return found(message, owner=owner, model=router.model, sure=sure, tokens=tokens[:256].tolist())
 
 

@@ -1,7 +1,6 @@
 from statistics import median
 
 from hyperhooks.rules import Skip, Verdict, found, rule
-from hyperhooks.rules.learning.causes import owner_of
 from hyperhooks.trace import Curve, LoopLog
 from hyperhooks.trace.starts import starts_untrained
 
@@ -33,6 +32,5 @@ def error_is_maximised(curve: Curve, log: LoopLog) -> Verdict:
         return None
     message = f"The loss fell to {curve.level():.3g} while its {fits[-1].name} rose to {error:.3g}. "
     message += f"A guess gets {guess:.3g}."
-    owner = owner_of(curve)
-    sure = starts_untrained(owner) and curve is log.curves[0] and not curve.takes_turns
-    return found(message, model=owner.model if owner else None, sure=sure, error=error)
+    sure = starts_untrained(curve.model) and curve is log.curves[0] and not curve.takes_turns
+    return found(message, model=curve.model, sure=sure, error=error)

@@ -1,10 +1,10 @@
 import numpy as np
 
-from hyperhooks.rules import Blind, Skip, Verdict, found, rule
+from hyperhooks.names import ancestors
+from hyperhooks.rules import Blind, Verdict, found, not_seen, rule
 from hyperhooks.trace import Attention, Field, Op, Trace
 from hyperhooks.trace.axes import count_samples, has_moved_first_axis
 from hyperhooks.trace.labels import alignments
-from hyperhooks.trace.parts import ancestors
 from hyperhooks.trace.tokens import looked_up
 
 _CODE = "attention-across-batch"
@@ -34,7 +34,7 @@ def samples_see_each_other(trace: Trace) -> Verdict:
         train(model, lambda: F.cross_entropy(model(ids).mean(1), ids[:, 0] % 8))
     """
     if not trace.attentions:
-        return Blind(trace.hidden) if trace.hidden else Skip("no attention or recurrent layer was seen")
+        return not_seen(trace, "no attention or recurrent layer was seen")
     given = next((item for item in trace.fields if len(item.shape) > 1), None)
     samples = given and count_samples(trace, given)
     for op, attention in trace.attentions:

@@ -5,8 +5,9 @@ from hyperhooks.rules import Blind, Verdict, found, rule
 from hyperhooks.trace import Op, Trace
 from hyperhooks.trace.model import Shape
 from hyperhooks.trace.ops import OPAQUE, RESHAPES
+from hyperhooks.trace.reach import DISTANCES
 
-_LIBRARY_LOSSES = frozenset({"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"})
+_LIBRARY_LOSSES = frozenset(DISTANCES)
 _PAIRINGS = _LIBRARY_LOSSES | {"sub", "mul", "div"}
 # A deliberate sum over all pairs weights them, picks among them, or passes them through a hinge or a kernel.
 _PLAIN = RESHAPES | _PAIRINGS | {"mean", "sum", "norm", "linalg_norm", "linalg_vector_norm", "pow", "square"}

@@ -1,6 +1,6 @@
 import numpy as np
 
-from hyperhooks.rules import Skip, Verdict, Verdicts, Wait, cannot_see, found, rule
+from hyperhooks.rules import Verdicts, Wait, found, not_seen, rule
 from hyperhooks.trace import Op, Trace
 
 _BATCHES_TO_CLEAR = 6
@@ -8,10 +8,6 @@ _BATCHES_TO_CLEAR = 6
 
 def _ctc_losses(trace: Trace) -> list[Op]:
     return [op for op in trace.loss_ops if op.name == "ctc_loss" and "frames" in op.sampled]
-
-
-def _none_seen(trace: Trace) -> Verdict:
-    return cannot_see(trace, "no CTC loss was seen") if trace.hidden else Skip("no CTC loss was seen")
 
 
 @rule("blank-among-targets", "error", check="ctc-targets")
@@ -32,7 +28,7 @@ def blank_is_a_label(trace: Trace, traces: list[Trace], final: bool) -> Verdicts
         loss = F.ctc_loss(model(x).log_softmax(1)[:, None], torch.tensor([[1, 0, 1]]), [8], [3], blank=2)
     """
     if not _ctc_losses(trace):
-        yield _none_seen(trace)
+        yield not_seen(trace, "no CTC loss was seen")
     for loss in _ctc_losses(trace):
         target, blank = loss.sampled["target"], loss.setting(4, "blank", 0)
         last = loss.inputs[0].shape[-1] - 1
@@ -66,7 +62,7 @@ def fewer_frames_than_labels(trace: Trace) -> Verdicts:
         loss = F.ctc_loss(scores, target, [4] * 2, [3, 1], zero_infinity=True)
     """
     if not _ctc_losses(trace):
-        yield _none_seen(trace)
+        yield not_seen(trace, "no CTC loss was seen")
     for loss in _ctc_losses(trace):
         frames, lengths = loss.sampled["frames"], loss.sampled["lengths"]
         if (count := int(np.sum(frames < lengths))) >= max(3, len(frames) / 2):

@@ -1,6 +1,6 @@
 import numpy as np
 
-from hyperhooks.rules import Skip, Verdict, cannot_see, found, rule
+from hyperhooks.rules import Verdict, found, not_seen, rule
 from hyperhooks.trace import LoopLog, Op, Trace
 from hyperhooks.trace.ops import MATRIX_LAYERS, REORDERS, SUMS
 from hyperhooks.trace.units import weight_of
@@ -35,8 +35,7 @@ def scores_as_log_probabilities(trace: Trace, log: LoopLog) -> Verdict:
         return found(message, at=product, model=trace.model_of(product), severity="warning")
     losses = [op for op in trace.loss_ops if "scores" in op.sampled and op.inputs[0].needs_grad]
     if not losses:
-        reason = "no loss that takes log-probabilities was seen"
-        return cannot_see(trace, reason) if trace.hidden else Skip(reason)
+        return not_seen(trace, "no loss that takes log-probabilities was seen")
     if any(op.name == "logsumexp" for op in trace.loss_ops):
         return None
     for loss in losses:
@@ -66,10 +65,11 @@ def _weighted_scores(trace: Trace) -> Op | None:
     product = trace.losses[0].producer(SUMS)
     if product.name != "mul" or not product.operands or len(product.shape) != 2:
         return None
-    side = int(product.inputs[0].needs_grad)
+    if (side := product.fixed_side) is None:
+        return None
     targets, layer = product.operands[side], product.inputs[1 - side].producer()
     weight = weight_of(layer) if layer.name in MATRIX_LAYERS else None
-    if product.inputs[side].needs_grad or weight is None or not weight.trainable or min(targets.shape) < 2:
+    if weight is None or not weight.trainable or min(targets.shape) < 2:
         return None
     return product if targets.min() >= 0 and np.allclose(targets.sum(1), 1, atol=0.01) else None
 

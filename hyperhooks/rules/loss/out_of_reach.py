@@ -2,7 +2,7 @@ import math
 
 import numpy as np
 
-from hyperhooks.rules import Skip, Verdict, cannot_see, found, rule
+from hyperhooks.rules import Verdict, found, not_seen, rule
 from hyperhooks.trace import Op, Trace
 from hyperhooks.trace.reach import DISTANCES, Reach, may_be_masked, reach_of, users_of
 
@@ -31,8 +31,7 @@ def last_activation_cannot_reach(trace: Trace) -> Verdict:
     """
     losses = [op for op in trace.loss_ops if _compares(trace, op)]
     if not losses:
-        reason = "no loss was seen that compares a prediction with a target"
-        return cannot_see(trace, reason) if trace.hidden else Skip(reason)
+        return not_seen(trace, "no loss was seen that compares a prediction with a target")
     for loss in losses:
         reach = reach_of(next(op for op in loss.inputs if op.needs_grad))
         takes_logits = loss.name in ("cross_entropy", _BINARY[1])

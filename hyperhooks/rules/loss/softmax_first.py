@@ -1,4 +1,4 @@
-from hyperhooks.rules import Blind, Skip, Verdict, found, rule
+from hyperhooks.rules import Verdict, found, not_seen, rule
 from hyperhooks.trace import Op, Site, Trace
 from hyperhooks.trace.ops import REORDERS
 
@@ -24,7 +24,7 @@ def probabilities_as_logits(trace: Trace) -> Verdict:
     """
     losses = [op for op in trace.loss_ops if op.name in _LOSSES and op.inputs and op.inputs[0].needs_grad]
     if not losses:
-        return Blind(trace.hidden) if trace.hidden else Skip("no loss that takes logits was seen")
+        return not_seen(trace, "no loss that takes logits was seen")
     for loss in losses:
         if maker := _maker_of_probabilities(trace, loss):
             wanted = "log-probabilities" if loss.name == "nll_loss" else "logits"

@@ -1,6 +1,6 @@
 import numpy as np
 
-from hyperhooks.rules import Facts, Skip, Verdict, Wait, cannot_see, found, rule
+from hyperhooks.rules import Facts, Verdict, Wait, found, not_seen, rule
 from hyperhooks.trace import Op, Trace
 from hyperhooks.trace.reach import field_like, may_be_masked, reach_of, users_of
 
@@ -33,12 +33,11 @@ def target_outside_the_domain(trace: Trace, traces: list[Trace]) -> Verdict:
     if overlap := next((op for op in trace.loss_ops if _overlaps_with_255(trace, op)), None):
         message = "The loss sums probabilities times a mask, but the mask holds 0 and 255."
         message += f"\nThey meet in {overlap}."
-        name = field_like(trace, overlap.inputs[overlap.inputs[0].needs_grad])
+        name = field_like(trace, overlap.inputs[overlap.fixed_side or 0])
         return found(message, "divide the mask by 255.", owner=name, source=trace.source_of(overlap))
     losses = [op for op in trace.loss_ops if op.name in _JUDGED and "target" in op.sampled]
     if not losses:
-        reason = "no loss was seen whose targets have a limited range"
-        return cannot_see(trace, reason) if trace.hidden else Skip(reason)
+        return not_seen(trace, "no loss was seen whose targets have a limited range")
     for loss in losses:
         target = loss.sampled["target"]
         if fault := _fault(loss, target):
@@ -56,9 +55,8 @@ def target_outside_the_domain(trace: Trace, traces: list[Trace]) -> Verdict:
 
 def _overlaps_with_255(trace: Trace, op: Op) -> bool:
     """As the intersection of a Dice or Jaccard loss does."""
-    if op.name != "mul" or not op.operands or op.inputs[0].needs_grad == op.inputs[1].needs_grad:
+    if op.name != "mul" or not op.operands or (side := op.fixed_side) is None:
         return False
-    side = int(op.inputs[0].needs_grad)
     if set(np.unique(op.operands[side])) - {0} != {255} or not (reach := reach_of(op.inputs[1 - side])):
         return False
     return reach[:2] == (0, 1) and any(user.name in ("sum", "mean") for user in users_of(trace, op)[:1])

@@ -1,3 +1,4 @@
+from hyperhooks.names import in_words
 from hyperhooks.rules import Facts, Verdict, found, rule
 from hyperhooks.trace import Evaluation
 from hyperhooks.trace.parts import at, listed
@@ -37,8 +38,8 @@ def evaluated_in_train_mode(evaluation: Evaluation) -> Verdict:
     # Monte Carlo dropout goes over its data many times, and recalibration uses the training data. A loader
     # that reads ahead has no batch left for the last call.
     sure = evaluation.held_out_batches >= max(2, evaluation.calls - 1) and evaluation.loader_passes == 1
-    effects = [f"dropout is on in {listed(dropouts, 3)}"] if dropouts else []
-    effects += [f"batch norm updates its statistics in {listed(norms, 3)}"] if norms else []
+    effects = [f"dropout is on in {listed([*map(in_words, dropouts)], 3)}"] if dropouts else []
+    effects += [f"batch norm updates its statistics in {listed([*map(in_words, norms)], 3)}"] if norms else []
     message = f"{model.name} runs without grad{at(source)}, but in train mode, so {', and '.join(effects)}."
     facts: Facts = {
         "dropout": dropouts[:20],

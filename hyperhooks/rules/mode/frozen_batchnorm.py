@@ -1,7 +1,8 @@
+from hyperhooks.names import ancestors, in_words
 from hyperhooks.rules import Facts, Skip, Verdict, Wait, found, rule
 from hyperhooks.sampling import spread
 from hyperhooks.trace import LoopLog, Model
-from hyperhooks.trace.parts import ancestors, listed, members, parts_of, shapes_of
+from hyperhooks.trace.parts import listed, members, parts_of, shapes_of
 
 
 @rule("frozen-batchnorm-updates", "warning", phase="forward")
@@ -49,6 +50,6 @@ def frozen_statistics_move(model: Model, log: LoopLog) -> Verdict:
     shapes = (shapes_of(part.parameters) for part in parts if len(part.parameters) > 2)
     has_twin = any(own == twin[: len(own)] for own in shapes for twin in trained)
     message = f"The weights of {listed(parts, 2)} are frozen, but train mode still changes the running "
-    message += f"statistics of batch norm in {listed(layers, 2)}."
+    message += f"statistics of batch norm in {listed([*map(in_words, layers)], 2)}."
     facts: Facts = {"layers": layers[:20], "parts": [str(part) for part in parts[:20]]}
     return found(message, owner=parts[0].name, model=model, sure=not (follows or has_twin), **facts)

@@ -1,3 +1,4 @@
+from hyperhooks.names import in_words
 from hyperhooks.rules import Facts, Skip, Verdict, Wait, found, rule
 from hyperhooks.sampling import spread
 from hyperhooks.trace import Layer, Model, Op, Trace
@@ -48,7 +49,7 @@ def running_statistics_never_move(model: Model, traces: list[Trace]) -> Verdict:
         return None
     names, momentum = [layer.name for layer in layers], momenta[layers[0]]
     facts: Facts = {"owner": f"{names[0]}.running_mean", "model": model, "layers": names[:20]}
-    lead = f"The running statistics of batch norm in {listed(names, 2)}"
+    lead = f"The running statistics of batch norm in {listed([*map(in_words, names)], 2)}"
     if not stuck:
         message = f"{lead} follow little but the last batch: the momentum is {momentum:g}."
         return found(

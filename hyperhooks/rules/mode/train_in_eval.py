@@ -1,6 +1,7 @@
+from hyperhooks.names import ancestors, in_words
 from hyperhooks.rules import Skip, Verdicts, found, rule
 from hyperhooks.trace import Backward, LoopLog, Model, Parameter, Update
-from hyperhooks.trace.parts import ancestors, at, common_layer, listed, shapes_of, size_of
+from hyperhooks.trace.parts import at, common_layer, listed, shapes_of, size_of
 
 
 @rule("train-in-eval-mode", "warning", phase="forward", confirm=3)
@@ -47,7 +48,7 @@ def trained_in_eval_mode(update: Update, log: LoopLog) -> Verdicts:
         owner = next(
             (path for path in ancestors(common_layer(affected)) if path in in_eval), common_layer(affected)
         )
-        whom = f"{owner} of {model.name}" if owner else model.name
+        whom = f"{in_words(owner)} of {model.name}" if owner else model.name
         message = f"{whom} is trained in eval mode{at(source)}, which turns off {listed([*off])}."
         sure = (is_whole or is_most) and (log.has_evaluated or not has_twin)
         yield found(message, owner=owner, model=model, sure=sure, layers=[*off][:20], source=source)

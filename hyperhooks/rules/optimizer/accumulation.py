@@ -1,12 +1,10 @@
 import math
 from collections.abc import Iterator
 
-from hyperhooks.rules import Facts, Skip, Verdict, cannot_see, found, rule
+from hyperhooks.rules import Facts, Skip, Verdict, found, not_seen, rule
 from hyperhooks.trace import Backward, Clipping, LoopLog, Op, Trace, Update
 from hyperhooks.trace.loop import Row
-from hyperhooks.trace.ops import RESHAPES
-
-_LOSSES = ("_loss", "cross_entropy", "cross_entropy_with_logits", "kl_div")
+from hyperhooks.trace.ops import LOSS_SUFFIXES, RESHAPES
 
 
 @rule("accumulation-not-averaged", "warning", check="accumulation", needs="norms")
@@ -38,8 +36,7 @@ def micro_batches_are_not_averaged(update: Update, log: LoopLog, traces: list[Tr
     trace = next((trace for trace in traces if trace.traced), traces[-1] if traces else Trace())
     terms = [term for loss in trace.losses for term in _means(loss, bool(passes[-1].scale))]
     if not terms:
-        reason = "the loss is no mean with a constant weight"
-        return cannot_see(trace, reason) if trace.hidden else Skip(reason)
+        return not_seen(trace, "the loss is no mean with a constant weight")
     mean, divisors = min(terms, key=lambda term: math.prod(term[1]))
     is_summed, is_twice = math.prod(divisors) <= 1, divisors.count(count) == 2
     if not (is_summed or is_twice) or _rescaled_later(update, passes[-1], rows):
@@ -70,7 +67,7 @@ def _means(op: Op, scaled: bool, divisors: tuple[float, ...] = ()) -> Iterator[t
 def _is_mean(op: Op) -> bool:
     if op.name == "mean":
         return bool(op.inputs) and math.prod(op.inputs[0].shape) > 1
-    return op.name.endswith(_LOSSES) and op.settings.get("reduction", "mean") in ("mean", "batchmean")
+    return op.name.endswith(LOSS_SUFFIXES) and op.settings.get("reduction", "mean") in ("mean", "batchmean")
 
 
 def _rescaled_later(update: Update, last: Backward, rows: list[Row]) -> bool:

@@ -28,7 +28,8 @@ def rising_rate_undoes_progress(rates: Rates, log: LoopLog, final: bool) -> Verd
     size = len(rates.steps) // _PARTS
     ends = [len(rates.steps) - 1 - part * size for part in range(_PARTS)]
     losses = {end: rates.mean_loss(rates.steps[end - size + 1], rates.steps[end]) for end in ends}
-    last = losses[ends[0]] or 0
+    if (last := losses[ends[0]]) is None:
+        return Skip("no loss was seen at the end of the run")
     for end, loss in losses.items():
         rate = max(rates.values[: end + 1])
         if loss is not None and 0 < 1.5 * loss < last and 0 < 9.99 * rate < rates.values[-1]:

@@ -41,9 +41,9 @@ def updates_are_too_small_for_the_dtype(update: Update, final: bool) -> Verdict:
     groups = (
         group for group, rate in zip(optimizer.groups, update.rates, strict=False) if rate or not update.rate
     )
-    if not (
-        half := [p for group in groups for p in group if p.dtype in _EPSILON and p.trainable and p.model]
-    ):
+    # This runs on every step of a warm-up, so it stops at the first such weight.
+    half = (p for group in groups for p in group if p.dtype in _EPSILON and p.trainable and p.model)
+    if (first := next(half, None)) is None:
         return Skip("no trained weight has 16 bits")
     # Small updates are lost in every warm-up, and that does no harm.
     rate, planned = update.rate, max(optimizer.planned_rates, default=0)
@@ -53,7 +53,9 @@ def updates_are_too_small_for_the_dtype(update: Update, final: bool) -> Verdict:
         is_warm = len(optimizer.updates) > 1 and 0 < rate <= optimizer.updates[-2].rate
     if not (samples or is_warm):
         return Wait("the learning rate was still warming up", patient=True)
-    return Wait(f"the run had fewer than {_UPDATES} updates at its full rate", samples=_choose(half))
+    return Wait(
+        f"the run had fewer than {_UPDATES} updates at its full rate", samples=_choose([first, *half])
+    )
 
 
 def _choose(parameters: list[Parameter]) -> list[Parameter]:
@@ -80,11 +82,8 @@ def _judge(optimizer: Optimizer) -> Verdict:
     }
     share = sum(still.values()) / max(sum(int(flags.sum()) for flags in fed.values()), 1)
     least = 0.75 if share >= 0.75 else 0.9
-    if not (
-        stuck := [
-            p for p in first if fed[p].sum() >= min(len(fed[p]), 4) and still[p] >= least * fed[p].sum()
-        ]
-    ):
+    stuck = [p for p in first if fed[p].sum() >= min(len(fed[p]), 4) and still[p] >= least * fed[p].sum()]
+    if not stuck:
         return None
     names, dtype, rate = [parameter.name for parameter in stuck], stuck[0].dtype, optimizer.peak_rate
     # Rounded at random, so many elements would be expected to have moved.

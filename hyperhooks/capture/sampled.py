@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from hyperhooks.capture.reads import pass_reads
@@ -40,10 +39,9 @@ def _sign(op: Op, *operands: Any, target: Any = None, **_: Any) -> dict[str, Any
 
 def _distance(op: Op, input: Any = None, target: Any = None, *_: Any, **__: Any) -> dict[str, Any]:
     """Either side may be the prediction. Every subtraction comes here, so most must leave at once."""
-    if len(op.inputs) != 2 or op.inputs[0].needs_grad == op.inputs[1].needs_grad:
+    if len(op.inputs) != 2 or (side := op.fixed_side) is None:
         return {}
-    prediction, wanted = (op.inputs[0], target) if op.inputs[0].needs_grad else (op.inputs[1], input)
-    return {"target": wanted} if reach_of(prediction) else {}
+    return {"target": (input, target)[side]} if reach_of(op.inputs[1 - side]) else {}
 
 
 def _nll(op: Op, input: Any = None, *_: Any, **__: Any) -> dict[str, Any]:
@@ -81,7 +79,7 @@ def _ctc(
     return {"scores": log_probs, "log_sums": _log_sums(log_probs, -1)}
 
 
-_OPERANDS: dict[str, Callable[..., dict[str, Any]]] = {
+_SAMPLED_ARGUMENTS: dict[str, Callable[..., dict[str, Any]]] = {
     **dict.fromkeys(("binary_cross_entropy", "binary_cross_entropy_with_logits", "cross_entropy"), _target),
     **dict.fromkeys(("multilabel_soft_margin_loss", "soft_margin_loss", "hinge_embedding_loss"), _target),
     **dict.fromkeys(("cosine_embedding_loss", "margin_ranking_loss"), _sign),
@@ -94,8 +92,8 @@ _OPERANDS: dict[str, Callable[..., dict[str, Any]]] = {
 
 
 def sample_arguments(op: Op, args: Any, kwargs: Any) -> None:
-    if op.name in _OPERANDS and any(other.needs_grad for other in op.inputs):
-        for role, value in _OPERANDS[op.name](op, *args, **kwargs).items():
+    if op.name in _SAMPLED_ARGUMENTS and any(other.needs_grad for other in op.inputs):
+        for role, value in _SAMPLED_ARGUMENTS[op.name](op, *args, **kwargs).items():
             _sample(op, role, value)
 
 
@@ -107,8 +105,7 @@ def sample_result(op: Op, result: Tensor) -> None:
 def _sample(op: Op, role: str, value: Any) -> None:
     def keep(values: np.ndarray) -> None:
         if (finite := values[np.isfinite(values)]).size:
-            op.sampled = {**op.sampled, role: finite.astype(np.float64)}
+            op.sampled = {**op.sampled, role: finite}
 
     if is_dense(value) and not value.is_complex() and (values := sample(value, _MOST_VALUES)) is not None:
-        with unobserved():
-            pass_reads.values(values.to(torch.float32), keep)
+        pass_reads.samples([values], keep)

@@ -1,0 +1,33 @@
+"""The dotted names of a model's modules and parameters, such as `encoder.layers.3.weight`."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+
+@lru_cache(maxsize=16384)
+def ancestors(name: str) -> tuple[str, ...]:
+    """The paths that hold a name, outermost first: from the empty one to the name itself."""
+    return (*ancestors(name.rpartition(".")[0]), name) if name else ("",)
+
+
+def trunk_of(names: list[str]) -> str:
+    """The modules that all parameters lie under, with a final dot."""
+    paths = [name.split(".")[:-2] for name in names]
+    shared = []
+    for segments in zip(*paths, strict=False):
+        if len(set(segments)) > 1:
+            break
+        shared.append(segments[0] + ".")
+    return "".join(shared)
+
+
+def top_part(name: str, trunk: str) -> str:
+    """The top-level part that holds a parameter or module, below a trunk such as `base_model.model.`."""
+    trunk = trunk if name.startswith(trunk) else ""
+    return trunk + name[len(trunk) :].partition(".")[0]
+
+
+def in_words(name: str) -> str:
+    """For a message. A child of `nn.Sequential` is named by a number, which alone would read as a count."""
+    return f"layer {name}" if name.replace(".", "").isdecimal() else name
