@@ -64,6 +64,21 @@ def test_path_modes(folder):
     assert shown == ["file_0001", "private_model", str(folder)]
 
 
+@pytest.mark.parametrize(
+    ("content", "obstacle"),
+    [
+        (f"# regions\n{UNIVERSE}", "comment"),
+        (UNIVERSE.replace("\n", "\tname\n"), "four columns"),
+        (f"\ufeff{UNIVERSE}", "byte-order mark"),
+    ],
+)
+def test_valid_bed_that_gtars_cannot_read_gives_an_info(folder, content, obstacle):
+    (folder / "universe.bed").write_text(content, "utf-8")
+    report = check_bundle(folder)
+    (finding,) = [finding for finding in report.findings if finding.code == "universe-not-read-by-gtars"]
+    assert report.ok and obstacle in finding.message
+
+
 def test_bad_lines_are_counted_and_numbered(folder):
     (folder / "universe.bed").write_text(
         f"track name=x\n{UNIVERSE}chr1 1 2\nchr1\ta\t2\nchr1\t5\t5\n\t1\t2\n{UNIVERSE}"

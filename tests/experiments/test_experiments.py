@@ -40,6 +40,11 @@ def test_the_twin_is_quiet(name):
     assert result.verdict == "clean", str(result)
 
 
+@pytest.mark.parametrize("name", ["gradient_is_reversed", "rounding_by_detach"])
+def test_a_gradient_that_is_meant_to_differ_gives_an_info(name):
+    assert "gradient-estimated" in [finding.code for finding in checked(CORRECT[name]).findings]
+
+
 @pytest.mark.parametrize("name", CORRECT)
 def test_an_odd_but_correct_training_is_quiet(name):
     result = checked(CORRECT[name])

@@ -32,6 +32,7 @@ def test_the_model_the_optimizer_and_the_random_state_are_left_as_they_were():
     assert [part.training for part in model] == [True, True, False, True]
     assert nn.Module.__call__ is call
     assert by_name(result)["fit-one-batch"].status == "passed"
+    assert result.findings[-1].code == "one-batch-fit"
     assert set(result.findings[-1].facts["rates"]) <= {1e-3, 1e-2, 1e-1, 1.0}
     assert_healthy(result)
 

@@ -86,6 +86,7 @@ def test_without_fp8_it_is_a_what_if_that_ranks_the_layers():
     assert (codes(run), check(run, "fp8-underflow").status) == ([], "skipped")
     assert all(entry["what_if"] for entry in layers)
     assert {finding.facts["format"] for finding in run.findings} == {"float8", "float16"}
+    assert {finding.code for finding in run.findings} == {"precision-ranking"}
     assert run.findings[0].facts["keep_in_higher_precision"][0] == "down"
     (fp16,) = [e for e in layers if (e["name"], e["operand"], e["format"]) == ("down", "input", "float16")]
     assert fp16["saturated"] == 1 / (32 * 64)

@@ -5,9 +5,23 @@ import pytest
 from scripts import run_python, write_script
 
 from hyperhooks.rules import Blind, Skip, rule
+from hyperhooks.rules.data.sorted_batches import each_batch_has_one_class
 from hyperhooks.rules.loss.softmax_first import probabilities_as_logits
 from hyperhooks.rules.optimizer.wiped_before_step import step_gets_nothing
-from hyperhooks.trace import Backward, LoopLog, Model, Op, Optimizer, Parameter, Site, Trace, Update
+from hyperhooks.trace import (
+    Backward,
+    Batch,
+    Field,
+    LoopLog,
+    Model,
+    Op,
+    Optimizer,
+    Parameter,
+    Site,
+    Trace,
+    Update,
+)
+from hyperhooks.trace.ops import Targets
 
 
 def classified(*functions):
@@ -23,6 +37,14 @@ def test_a_trace():
     assert probabilities_as_logits(classified("log_softmax")) == []
     assert isinstance(*probabilities_as_logits(Trace()), Skip)
     assert probabilities_as_logits(Trace(hidden="it is scripted")) == [Blind("it is scripted")]
+
+
+def test_a_later_pass_without_labels_leaves_sorted_ones_found():
+    labels, labelled = np.zeros(16, int), classified()
+    labelled.losses[0].targets = Targets(labels, labels == 0)
+    labelled.batch = Batch({"y": Field("y", (16,), values=labels)})
+    finding, _ = each_batch_has_one_class([labelled] * 8 + [Trace()], False)
+    assert finding.owner_fqn == "y"
 
 
 @pytest.mark.parametrize(("at_the_step", "codes"), [(0.0, ["gradients-wiped"]), (2.0, [])])

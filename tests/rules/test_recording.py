@@ -10,10 +10,9 @@ from data_runs import Decoder, expect, status_of, text, token_loss, train, watch
 from learning import Net, adam, batch, loss_of
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, TensorDataset
 
 import hyperhooks
-from hyperhooks.rules import rule
+from hyperhooks.rules import Wait, rule
 
 
 @pytest.fixture(autouse=True)
@@ -48,20 +47,6 @@ def test_a_later_models_loss_is_not_held_against_an_earlier_schedule():
                 decay.step()
 
     expect(watch(folds))
-
-
-def test_sorted_labels_are_found_beside_a_task_that_has_none():
-    labels = torch.arange(320) // 128
-    batches = iter(DataLoader(TensorDataset(torch.randn(320, 6), labels), 16))
-
-    def loss(model, step):
-        if step % 2:
-            return model(torch.randn(16, 6)).square().mean()
-        x, y = next(batches)
-        return F.cross_entropy(model(x), y)
-
-    run = train(Net(), loss, range(20))
-    assert status_of(run, "labels-mixed").status == "failed"
 
 
 def test_a_batch_norm_of_the_scripts_own_needs_no_count_of_batches():
@@ -103,6 +88,24 @@ def test_a_rule_on_lookups_may_query_the_unfinished_trace():
 def test_a_run_too_short_for_a_check_does_not_pass_it(check, scale, is_blind):
     run = train(Net(), lambda model, _: loss_of(model, (batch()[0] * scale, batch()[1])), range(3))
     assert (status_of(run, check).status, status_of(run, check).blind) == ("skipped", is_blind)
+
+
+def test_a_rule_stops_waiting_for_an_optimizer_that_is_gone():
+    concluded = []
+
+    @rule("patient", "info")
+    def patient(update, final):
+        concluded.extend([update.step] * final)
+        return Wait(patient=True)
+
+    model = Net()
+    with hyperhooks.attach(model, plugins=patient):
+        for _ in range(3):
+            optimizer = adam(model)
+            loss_of(model).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert 0 in concluded
 
 
 def test_the_child_of_a_sequential_is_called_a_layer():

@@ -87,6 +87,7 @@ def test_show_names_the_first_nan(tmp_path, capsys):
     shown = json.loads(capsys.readouterr().out)
     assert (shown["steps"], shown["ranks"]) == (2, 2)
     assert [(f["step"], f["rank"], f["owner_fqn"]) for f in shown["findings"]] == [(4, 1, "log")]
+    assert shown["findings"][0]["code"] == "nan-in-dump"
 
 
 def test_mindspore_dumps_come_with_their_layouts_and_values(tmp_path):

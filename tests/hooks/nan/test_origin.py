@@ -373,6 +373,8 @@ def test_overflow_nums_bounds_the_saved_events(run, limit, kept):
     attached = run(Net(FAULTS["domain"][0]), {"overflow_nums": limit})
     assert only_alarm(attached).step == 3
     assert hyperhooks.load(attached.path).artifacts() == ["nan-3", "nan-4", "nan-5"][:kept]
+    further = [finding.facts["artifact"] for finding in attached.findings if finding.code == "values-saved"]
+    assert further == ["nan-3", "nan-4", "nan-5"][1:kept]
 
 
 def test_what_is_saved_stays_under_the_cap(run):

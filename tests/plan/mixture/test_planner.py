@@ -84,7 +84,7 @@ def test_a_cap_hands_its_steps_to_the_others_until_they_are_full_too():
     assert ("mixture-capped", "c") in codes(result)
     too_long = plan({"steps": 2361, "max_epochs": 2}, **tasks)
     assert not too_long.ok
-    assert too_long.findings[0].facts["room"] == 2360
+    assert (too_long.findings[0].code, too_long.findings[0].facts["room"]) == ("mixture-infeasible", 2360)
     assert plan({"max_epochs": 2}, a={"batches": 10, "epochs": 5}).steps == 20
 
 
