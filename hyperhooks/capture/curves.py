@@ -55,7 +55,7 @@ class _Step:
 
 @dataclass
 class _Tally:
-    """What it takes to go on with a curve."""
+    """A curve, with the recorder's own state about it."""
 
     curve: Curve = field(default_factory=Curve)
     terms: list[Term] = field(default_factory=list)
@@ -214,7 +214,7 @@ def _record_chance(tally: _Tally, step: int, context: Context) -> None:
 
 
 def _fit_gap(curve: Curve) -> int:
-    """In steps. Only a signal that may be faint needs them all. A prime gap meets each curve of a GAN."""
+    """Steps between samples of the loss. A faint signal needs all. A prime meets each curve of a GAN."""
     if curve.steps < WINDOW:
         return 1
     if curve.steps >= _EARLY_STEPS or not curve.fits:

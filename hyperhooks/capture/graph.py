@@ -61,7 +61,7 @@ class GraphBuilder:
         self._unused_fields.setdefault(op, []).append(field)
 
     def note_known(self, tensor: Tensor) -> None:
-        """It is there before any traced code has run, and so comes from none of it."""
+        """Marks a tensor as an input, since it existed before any traced code ran."""
         if self._ops.get(tensor) is None and tensor.grad_fn is None:
             self._add(Op("input", needs_grad=False), tensor)
 
@@ -125,7 +125,7 @@ class GraphBuilder:
         return op
 
     def _restore_gradients(self, result: Op) -> None:
-        """Backward will run the checkpointed code again, with gradients."""
+        """Marks checkpointed ops as having gradients, since backward will run them again with grad on."""
         waiting = [result]
         while waiting:
             op = waiting.pop()

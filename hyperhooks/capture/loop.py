@@ -134,7 +134,7 @@ class LoopRecorder(Hook):
             note_norms(self._backward, norms, self._models.parameters, self._models.live_optimizers(run))
 
     def _read_ties(self, run: RunState, micro: int) -> None:
-        """Not right after an update, since the loop may copy one weight to the other then."""
+        """Ties are read after backward, since right after an update the loop may copy one to the other."""
         for root in run.roots if not micro else ():
             model = self._models.model_of(root)
             if root.trained and (

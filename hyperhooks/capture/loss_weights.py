@@ -35,13 +35,13 @@ class LossWeights:
             recomputation.saves_up_to = self._most_elements
 
     def follow_outputs(self, call: CompiledCall) -> None:
-        """No gradient reaches a recomputed loss, so that at the graph's edge is carried back to it."""
+        """No gradient reaches a recomputed loss, so this catches that of the compiled graph's outputs."""
         for real, recomputed, *_ in call.outputs if self._recomputed else ():
             if real.grad_fn and recomputed.grad_fn and real.numel() <= self._most_elements:
                 self._outputs.append((recomputed, _coming_gradients(real.grad_fn, real.output_nr)))
 
     def apply(self, trace: Trace) -> None:
-        """Once backward has ended."""
+        """Takes the labels whose loss got no gradient out of `Targets.counted`. Call it after backward."""
         for op, gradients in self._real:
             _weigh(op, gradients.pop() if gradients else None)
         for op, node in self._recomputed:

@@ -21,7 +21,7 @@ _MOST_VALUES = 4096
 
 
 def _log_sums(scores: Any, axis: int) -> Tensor | None:
-    """Of the first few rows. Log-probabilities give 0."""
+    """The log-sum-exp of the first few rows. Log-probabilities give 0."""
     if (tensor := plain(scores)) is None or tensor.dim() < 2 or not tensor.is_floating_point():
         return None
     with unobserved():

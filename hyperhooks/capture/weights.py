@@ -33,7 +33,7 @@ class WeightReader:
         self._sampled: dict[Parameter, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def read(self, parameters: Collection[Parameter]) -> None:
-        """One that was not asked for the last time starts afresh."""
+        """Notes whether each has moved. One that the last call did not ask for gets a new baseline."""
         if not (parameters or self._baselines):
             return
         self._baselines = {p: baseline for p, baseline in self._baselines.items() if p in parameters}

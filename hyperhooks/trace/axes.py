@@ -14,7 +14,7 @@ _SWAPS = ("transpose", "permute", "t", "T", "movedim", "moveaxis", "swapaxes", "
 
 
 def count_samples(trace: Trace, given: Field) -> int | None:
-    """By the loader, by the loss, or by the axis along which positions are encoded."""
+    """How many samples the input holds, told by the loader, the loss or the position encoding."""
     axes, size, samples = given.shape[:2], math.prod(given.shape), trace.batch.samples
     # The model is given the whole batch, perhaps less one position.
     sizes = (math.prod(item.shape) for item in trace.batch.fields.values() if samples in item.shape[:2])
@@ -31,7 +31,7 @@ def count_samples(trace: Trace, given: Field) -> int | None:
 
 
 def _encoded_positions(op: Op) -> int | None:
-    """How many, if it looks up or adds a position encoding."""
+    """The number of positions, if the op looks up or adds a position encoding."""
     if op.lookup and (ids := op.lookup.ids) is not None and ids.size > 2 and ids.size == ids.shape[-1]:
         return ids.size if (ids.ravel() == np.arange(ids.size)).all() else None
     if op.name == "add" and len(op.inputs) == 2 and len(op.shape) == 3:

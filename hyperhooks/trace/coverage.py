@@ -10,7 +10,7 @@ from hyperhooks.trace.parts import Part, members, size_of, unmoved, witnesses
 
 TOO_SHORT = "the run was too short to tell whether parameters outside the optimizer change"
 _STEPS_TO_PROVE, _STEPS_AT_END = 6, 3
-"""The first is more than a GAN's critic takes before the generator's turn."""
+"""Six steps are more than a GAN's critic takes before the generator's turn."""
 
 
 @dataclass
@@ -28,7 +28,7 @@ class Coverage:
 
     @property
     def steps_copies(self) -> bool:
-        """As with float32 master weights."""
+        """Whether the optimizer steps copies of the model's weights, such as float32 master weights."""
         return bool(self.bare) and size_of(self.bare) == size_of(members(self.left_out))
 
     @property

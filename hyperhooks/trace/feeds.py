@@ -91,7 +91,7 @@ class Feed:
 
 
 def pooled(readings: Sequence[Reading]) -> Reading:
-    """As if they were one batch."""
+    """The reading of all these batches together."""
     mean = sum(item.mean for item in readings) / len(readings)
     variance = sum(item.std**2 + (item.mean - mean) ** 2 for item in readings) / len(readings)
     low, high = min(item.low for item in readings), max(item.high for item in readings)

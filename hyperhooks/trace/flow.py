@@ -95,7 +95,7 @@ def cuts_of(traces: list[Trace], parameters: list[Parameter]) -> dict[Parameter,
 
 
 def _likeliest(cuts: list[Cut]) -> list[Cut]:
-    """A function's own backward may well bridge the operators inside it, so these count only alone."""
+    """The likeliest first. A cut inside an `autograd.Function`, which has its own backward, counts least."""
     if any(not cut.only_target and "Function" not in cut.how for cut in cuts):
         cuts = [cut for cut in cuts if "Function" not in cut.how]
     return sorted(cuts, key=lambda cut: (cut.only_target, "Function" in cut.how))

@@ -110,7 +110,7 @@ def shifts(trace: Trace) -> set[int]:
 
 
 def blank_field(trace: Trace) -> str | None:
-    """One that holds nothing but the ignore index, unless another holds labels of the same shape."""
+    """A field that holds nothing but the ignore index, unless another holds labels of the same shape."""
     ignoring = [item for item in trace.fields if IGNORED in item.values]
     partly = [item.shape for item in ignoring if (item.values != IGNORED).any()]
     return next((item.name for item in ignoring if item.shape not in partly), None)

@@ -94,5 +94,5 @@ def describe(parameters: Collection[Parameter], beside: Iterable[Parameter] | No
 
 
 def common_layer(parameters: Iterable[Parameter]) -> str:
-    """The deepest that holds them all; empty if that is the whole model."""
+    """The deepest module that holds all these parameters; empty if that is the whole model."""
     return ".".join(commonprefix([parameter.name.split(".")[:-1] for parameter in parameters]))

@@ -62,12 +62,12 @@ def clips_ratio(trace: Trace) -> bool:
 
 
 def rollout_ratios(trace: Trace) -> list[Op]:
-    """As in PPO's `exp(policy - rollout)`."""
+    """The subtractions of a rollout's log-probabilities, as in PPO's `exp(policy - rollout)`."""
     return [op for op in _exponents(trace) if op.inputs[0].needs_grad]
 
 
 def reference_ratios(trace: Trace) -> list[Op]:
-    """As in DPO's `policy - reference`, and in the KL estimate `exp(reference - policy)`."""
+    """The subtractions in DPO's `policy - reference` and in the KL estimate `exp(reference - policy)`."""
     # Without rollouts, such an estimate may be the distance to a teacher.
     found = [op for op in _exponents(trace) if not op.inputs[0].needs_grad and rollout_ratios(trace)]
     for loss in (op for op in trace.loss_ops if op.name in _LOGISTIC and margins(trace)):
@@ -86,7 +86,7 @@ def gap_of(ratio: Op) -> tuple[float, float]:
 
 
 def is_before_first_update(trace: Trace, op: Op, log: LoopLog) -> bool:
-    """Of the model that `op` works on, by the latest optimizer that holds it."""
+    """Whether the latest optimizer of the model that `op` works on has yet to step."""
     model = trace.model_of(op)
     holders = [item for item in log.optimizers if any(p.model is model for p in item.parameters)]
     return not (any(item.has_stepped for item in holders[-1:]) if holders else log.steps)

@@ -30,12 +30,12 @@ class Reach(NamedTuple):
     """The activation that sets these limits."""
 
     def squashed(self) -> Reach:
-        """After a sigmoid."""
+        """The range after a sigmoid."""
         return Reach((1 + math.tanh(self.low / 2)) / 2, (1 + math.tanh(self.high / 2)) / 2, self.op)
 
 
 def reach_of(prediction: Op) -> Reach | None:
-    """None if nothing is known to limit it."""
+    """The range of values that a prediction can take. None if nothing is known to limit it."""
     op = prediction.producer(_KEEPS_RANGE)
     if op.name == "sigmoid" and op.inputs and (inner := reach_of(op.inputs[0])):
         return inner.squashed()

@@ -20,7 +20,7 @@ PASSES_TO_PROVE, _PASSES_AT_END = 10, 4
 
 
 def has_enough(traces: Collection[Trace], final: bool) -> bool:
-    """Ten passes also leave the time for a more exact finding to come first."""
+    """Whether enough passes were traced. Waiting for ten lets a more exact finding come first."""
     return len(traces) >= (_PASSES_AT_END if final else PASSES_TO_PROVE)
 
 
@@ -57,7 +57,7 @@ class Units:
 
     @property
     def dead_share(self) -> float:
-        """Smooth rectifiers never reach zero, but come close from below."""
+        """Of the units, those that never rose above zero. GELU and SiLU are below it when off."""
         return float((np.max(self.readings, axis=0) <= 0).mean())
 
     @property

@@ -50,7 +50,7 @@ def input_is_blank(feed: Feed, final: bool) -> Verdict:
 
 
 def _varies(feed: Feed) -> bool:
-    """Masks and token types do not count."""
+    """Whether its latest batch held several values. Masks and token types do not count."""
     last = feed.latest[-1] if feed.latest else None
     return last is not None and len(last.shape) > 1 and last.high - last.low > (not feed.floating)
 
@@ -63,7 +63,7 @@ def _is_data(feed: Feed, blank: Reading) -> bool:
 
 
 def _must_vary(feed: Feed, blank: Reading) -> bool:
-    """For an input that never has. A row of ones is a common way to feed a model that needs no input."""
+    """Whether an input that never varied has to. A model that needs no input is often fed ones."""
     others = [other for other in feed.others if _varies(other)]
     if feed.entry is None or feed.is_placeholder or any(other.floating for other in others):
         return False

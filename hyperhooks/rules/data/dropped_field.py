@@ -87,7 +87,7 @@ def _may_be_target(item: Field, traces: list[Trace]) -> bool:
 
 
 def _has_idle_tower(model: Model, item: Field, traces: list[Trace]) -> bool:
-    """A pooler that runs and feeds no loss is none. A frozen one counts for images and the like."""
+    """Whether a named part of the model never ran. A frozen one counts only for images and the like."""
     frozen_too = item.is_signal and any(trace.is_complete for trace in traces)
     idle = {
         p for p in model.parameters if not p.ran and p.first_gradient is None and (p.trainable or frozen_too)

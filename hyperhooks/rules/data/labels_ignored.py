@@ -55,7 +55,7 @@ def no_label_counts(traces: list[Trace], log: LoopLog, final: bool) -> Verdict:
 
 
 def _zero_mask(trace: Trace) -> str | None:
-    """Token types may be all zero too, but an embedding reads those."""
+    """The name of a mask that is all zero. Token types may be so too, but an embedding reads those."""
     read = {"token_type_ids", *(tokens.name for tokens in looked_up(trace))}
     fields = (item for item in (*trace.fields, *trace.batch.fields.values()) if item.name not in read)
     return next((item.name for item in fields if item.is_mask and not item.values.any()), None)

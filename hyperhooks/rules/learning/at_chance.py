@@ -120,7 +120,7 @@ def _loss_of(fits: list[Fit]) -> float:
 
 
 def _likely_cause(curve: Curve, excess: float, fit: Fit, has_signal: bool) -> tuple[str, str]:
-    """With its fix. `excess` is the loss over that of a constant guess."""
+    """A sentence on the cause, and its fix. `excess` is the loss over that of a constant guess."""
     ratios = update_ratios(curve) or [0.0]
     updates = describe_updates(curve, max(ratios))
     if max(ratios) > 5 * LARGE_UPDATE or (excess > 1.2 and ratios[-1] > LARGE_UPDATE / 2):

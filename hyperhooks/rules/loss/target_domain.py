@@ -54,7 +54,7 @@ def target_outside_the_domain(trace: Trace, traces: list[Trace]) -> Verdict:
 
 
 def _overlaps_with_255(trace: Trace, op: Op) -> bool:
-    """As the intersection of a Dice or Jaccard loss does."""
+    """Whether probabilities are multiplied by a mask of 0 and 255, in a Dice or Jaccard loss."""
     if op.name != "mul" or not op.operands or (side := op.fixed_side) is None:
         return False
     if set(np.unique(op.operands[side])) - {0} != {255} or not (reach := reach_of(op.inputs[1 - side])):

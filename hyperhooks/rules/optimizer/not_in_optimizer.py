@@ -73,7 +73,7 @@ def _is_fixture(part: Part, trained: list[Parameter]) -> bool:
 def _trains_only_a_head(
     left_out: list[Parameter], coverage: Coverage, log: LoopLog, traces: list[Trace]
 ) -> bool:
-    """Or only biases, a prompt or an input. Nobody forgets most of a model."""
+    """Whether only a head, biases, a prompt or an input is trained. Nobody forgets most of a model."""
     trained = coverage.trained
     if not trained:
         return bool(coverage.bare)
