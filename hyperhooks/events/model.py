@@ -96,7 +96,8 @@ class Param:
     @property
     def gradient(self) -> Tensor | None:
         """`main_grad` if there is one, else `grad`. Under ZeRO, this rank's piece, at `FinalGradients`."""
-        return next(iter(gradients_of((self,))[1]), None)
+        tensor = self.tensor
+        return None if tensor is None or self.root.hidden_gradients else gradient_of(tensor)
 
     @property
     def part(self) -> str:
@@ -114,14 +115,8 @@ def tensors_of(parameters: Sequence[Param]) -> list[Tensor | None]:
 
 def gradients_of(parameters: Sequence[Param]) -> tuple[list[Param], list[Tensor]]:
     """The parameters that have a gradient, and these gradients."""
-    tensors = tensors_of(parameters)
     gradients: Any = (
-        own_gradients(tensors)
-        if not KEEPERS
-        else [
-            None if tensor is None or param.root.hidden_gradients else gradient_of(tensor)
-            for param, tensor in zip(parameters, tensors, strict=True)
-        ]
+        [param.gradient for param in parameters] if KEEPERS else own_gradients(tensors_of(parameters))
     )
     are_there = list(map(is_not, gradients, repeat(None)))
     return list(compress(parameters, are_there)), list(compress(gradients, are_there))

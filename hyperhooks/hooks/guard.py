@@ -45,6 +45,16 @@ def _elsewhere(context: Context) -> Finding:
     )
 
 
+def _after_unseen_gradients(bad: list[Param]) -> Finding:
+    return BAD_GRADIENT.finding(
+        f"An update by hand has left NaN in {count_of(bad)}. Its gradients were not seen.",
+        phase="backward",
+        owner_fqn=common_module(bad) or bad[0].root.name,
+        facts={"parameters": [param.name for param in bad[-20:]], "root": bad[0].root.name},
+        remediation="check the loss and what `autograd.grad` returns, or lower the learning rate.",
+    )
+
+
 class Guard(Hook):
     checks: tuple[str, ...] = (LOSS_CHECK, GRADIENT_CHECK)
 
@@ -112,6 +122,15 @@ class Guard(Hook):
 
     def on_after_update(self, event: AfterUpdate, context: Context) -> None:
         self._check_other_ranks(context, may_wait=False)
+        if event.optimizer is None and not event.micro:  # as after `autograd.grad`
+            # An infinity may be there by design, as in a table of forbidden transitions.
+            bad = [
+                p
+                for p in bad_among(event.parameters)
+                if p.tensor is not None and context.measure(p.tensor).nan
+            ]
+            if bad:
+                context.report(_after_unseen_gradients(bad), GRADIENT_CHECK)
         if self._awaits_update:
             applied = left_bad_weights(event)
             self._settle(context, applied)

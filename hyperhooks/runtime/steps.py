@@ -221,6 +221,7 @@ class Steps:
     def _notice_hand_update(self) -> None:
         witness, self.witness = self.witness, None
         if witness is not None and not self.updated and witness.moved():
+            self._runtime.open_record()  # a loop that only calls `autograd.grad` has not opened it
             self.count_update()
             self._runtime.emit(AfterUpdate(*self.stamp(), None, witness.parameters))
 

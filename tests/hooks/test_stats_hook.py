@@ -36,6 +36,11 @@ def test_order_is_that_of_execution():
     assert ordered[-1]["name"] == "0"
 
 
+def test_all_weights_at_once_give_the_rows_that_one_by_one_gives():
+    at_once, one_by_one = (rows(watch(StatsHook(names=names), steps=2)) for names in (None, "*"))
+    assert at_once == one_by_one and {row["kind"] for row in at_once} >= {"param", "grad"}
+
+
 def test_two_hooks_record_a_tensor_once():
     assert len(rows(watch(StatsHook(), StatsHook(names="0")))) == len(rows(watch(StatsHook())))
 

@@ -163,6 +163,18 @@ def test_updates_from_autograd_grad_count():
     assert steps_of(run) == 3
 
 
+@pytest.mark.parametrize(("rate", "expected"), [(0.1, []), (1e30, ["nonfinite-gradient"])])
+def test_a_loop_with_no_backward_has_a_record_and_a_guard(rate, expected):
+    model = mlp()
+    with hyperhooks.attach(model) as run:
+        for _ in range(6):
+            weights = list(model.parameters())
+            for weight, gradient in zip(weights, torch.autograd.grad(loss_of(model), weights), strict=True):
+                weight.data -= rate * gradient
+        assert run.path is not None
+    assert codes(run) == expected
+
+
 def test_a_run_with_no_update_stays_at_step_0():
     model = mlp()
     with hyperhooks.attach(model, sgd(model), [StatsHook()]) as run:

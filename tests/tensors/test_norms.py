@@ -47,6 +47,14 @@ def test_the_same_holds_for_the_devices_operators(monkeypatch, has_float64):
     assert (norms[-1], scalars) == (5, [7, 2.5])
 
 
+@pytest.mark.parametrize("bytes_left", [0, 8])
+def test_one_tensor_without_its_memory_among_ordinary_ones_is_not_read(host_path, bytes_left):
+    freed = torch.ones(2**20)[1000:]
+    freed.untyped_storage().resize_(bytes_left)
+    norms = Norms([torch.ones(4), freed, torch.ones(9)])
+    assert (norms.result()[0].tolist(), norms.readable) == ([2, 0, 3], False)
+
+
 def test_norms_match_float64(host_path):
     base = torch.randn(600, 501, generator=torch.Generator().manual_seed(0))
     tensors = [
