@@ -60,7 +60,8 @@ def kinds_of_tensor(count: int) -> dict[str, Call]:
         "float32, transposed": values.T,
         "float64": values.double(),
     }
-    return {"torch.sum": values.sum} | {name: partial(measure, item) for name, item in tensors.items()}
+    measures = {name: partial(measure, item) for name, item in tensors.items()}
+    return {"torch.sum": values.sum, **measures, "torch.sum of the float64": tensors["float64"].sum}
 
 
 def guard(gradients: list[torch.Tensor]) -> dict[str, Call]:

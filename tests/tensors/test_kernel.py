@@ -50,8 +50,11 @@ def test_neither_threads_nor_strides_change_a_bit(host_path, set_threads, check)
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.float64], ids=str)
-@pytest.mark.parametrize("shape", [(16, 16), (3, 17, 45), (1500, 50), (50, 1500), (70_001, 17)], ids=str)
-def test_transposed_tensors_are_read_in_tiles(dtype, shape):
+@pytest.mark.parametrize(
+    "shape", [(16, 16), (3, 17, 45), (1500, 50), (50, 1500), (70_001, 17), (768, 259), (1024, 65)], ids=str
+)
+@pytest.mark.parametrize("host_path", ["avx512", "avx2", "portable"], indirect=True)
+def test_transposed_tensors_are_read_in_bands(host_path, dtype, shape):
     tensor = torch.rand(shape, generator=torch.Generator().manual_seed(0)).mul(200).to(dtype).mT
     assert measure(tensor, True)[1] == measure(tensor.contiguous(), True)[1]
 

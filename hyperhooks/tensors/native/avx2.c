@@ -26,9 +26,21 @@ INLINE Doubles widen_floats(Floats floats, int half) {
     return _mm256_cvtps_pd(half ? _mm256_extractf128_ps(floats, 1) : _mm256_castps256_ps128(floats));
 }
 
-#include "scan.h"
+INLINE Bytes load_parts(const char *data, int64_t step) {
+    return (Bytes)_mm256_inserti128_si256(_mm256_castsi128_si256(LOAD(__m128i, data)), LOAD(__m128i, data + step), 1);
+}
 
-const Path AVX2_PATH = {"avx2", scan, squares};
+INLINE Bytes zip(Bytes a, Bytes b, int width, int half) {
+#define ZIP(type) (Bytes)(half ? _mm256_unpackhi_##type((__m256i)a, (__m256i)b) \
+                               : _mm256_unpacklo_##type((__m256i)a, (__m256i)b))
+    return width == 1 ? ZIP(epi8) : width == 2 ? ZIP(epi16) : width == 4 ? ZIP(epi32) : ZIP(epi64);
+}
+
+#define TRANSPOSE transpose_avx2
+#include "scan.h"
+#include "transpose.h"
+
+const Path AVX2_PATH = {"avx2", scan, squares, transpose_avx2};
 
 #ifdef __clang__
 #pragma clang attribute pop

@@ -33,7 +33,7 @@ INLINE Ints count_equal(Ints counts, Floats a, Floats b) {
 
 #include "scan.h"
 
-const Path AVX512_PATH = {"avx512", scan, squares};
+const Path AVX512_PATH = {"avx512", scan, squares, transpose_avx2};
 
 #ifdef __clang__
 #pragma clang attribute pop

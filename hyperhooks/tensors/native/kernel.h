@@ -2,10 +2,10 @@
  *
  *   module.c   the Python functions and the choice of instruction set
  *   walk.c     cuts a tensor into tasks and segments        norms.c   the same for many norms
- *   reader.c   puts strided elements side by side, with transpose.h
+ *   reader.c   puts strided elements side by side
  *   scan.h     one segment, in vectors of float32           doubles.h  in vectors of float64
  *   exact.c    one segment, value by value
- *   avx512.c, avx2.c, portable.c   a few primitives each, then scan.h
+ *   avx512.c, avx2.c, portable.c   a few primitives each, then scan.h; the last two also transpose.h
  */
 #ifndef HYPERHOOKS_KERNEL_H
 #define HYPERHOOKS_KERNEL_H
@@ -55,17 +55,23 @@ typedef struct __attribute__((aligned(64))) {
     float mask_value, scale;
 } Totals;
 
+typedef struct { int64_t size, step; } Axis;
+
+/* Copies rows that start at neighbouring elements to the addresses in `to`. False if they fill no square. */
+typedef bool Transpose(char *const *to, const char *from, int64_t rows, Axis row, int width);
+Transpose transpose_avx2, transpose_portable;
+
 /* The code for one instruction set. */
 typedef struct {
     const char *name;
     void (*scan)(const Segment *segment, Totals *totals);
     double (*squares)(const char *data, int64_t count, Format format);
+    Transpose *transpose;
 } Path;
 
 extern const Path AVX512_PATH, AVX2_PATH, PORTABLE_PATH;
 
 /* The words of `plan` in geometry.py. */
-typedef struct { int64_t size, step; } Axis;
 typedef struct {
     int64_t format, start, period, memory_axes, index_axes;
     Axis axes[];
@@ -89,14 +95,16 @@ INLINE int64_t locate(const Axis *axes, int64_t count, int64_t position, int64_t
 /* reader.c */
 typedef struct {
     char spare[ROW * 8] __attribute__((aligned(64)));
+    const Path *path;
     const char *data;
     const Plan *plan;
-    char *window; /* holds the elements from `first` up to `past`; `spare` unless that is too small */
-    int64_t capacity, first, past, end;
+    char *window;        /* of a transposed tensor, the elements from `first` up to `past`; or NULL */
+    int64_t rows, group; /* how many rows fit in the window, and how many elements lie between two gaps */
+    int64_t first, past, end;
 } Reader;
 
 bool is_transposed(const Plan *plan);
-void open_reader(Reader *reader, const char *data, const Plan *plan, int64_t end);
+void open_reader(Reader *reader, const Path *path, const char *data, const Plan *plan, int64_t end);
 const char *read_elements(Reader *reader, int64_t position, int count);
 void close_reader(Reader *reader);
 

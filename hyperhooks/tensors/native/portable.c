@@ -61,6 +61,26 @@ INLINE Floats widen_halves(const char *data) {
 }
 #endif
 
-#include "scan.h"
+INLINE Bytes load_parts(const char *data, int64_t step) { return LOAD(Bytes, data); }
 
-const Path PORTABLE_PATH = {"portable", scan, squares};
+/* Byte `at` of the elements of two lines, taken in turns from their first or their second halves. */
+#define ZIPPED(at, width, half) ((at) / width % 2 * 16 + half * 8 + (at) / (2 * width) * width + (at) % width)
+#define FOUR(at, ...) ZIPPED(at, __VA_ARGS__), ZIPPED(at + 1, __VA_ARGS__), \
+                      ZIPPED(at + 2, __VA_ARGS__), ZIPPED(at + 3, __VA_ARGS__)
+#define ORDER(...) FOUR(0, __VA_ARGS__), FOUR(4, __VA_ARGS__), FOUR(8, __VA_ARGS__), FOUR(12, __VA_ARGS__)
+#ifdef __clang__
+#define SHUFFLE(a, b, width, half) __builtin_shufflevector(a, b, ORDER(width, half))
+#else
+#define SHUFFLE(a, b, width, half) __builtin_shuffle(a, b, (Bytes){ORDER(width, half)})
+#endif
+
+INLINE Bytes zip(Bytes a, Bytes b, int width, int half) {
+#define ZIP(width) (half ? SHUFFLE(a, b, width, 1) : SHUFFLE(a, b, width, 0))
+    return width == 1 ? ZIP(1) : width == 2 ? ZIP(2) : width == 4 ? ZIP(4) : ZIP(8);
+}
+
+#define TRANSPOSE transpose_portable
+#include "scan.h"
+#include "transpose.h"
+
+const Path PORTABLE_PATH = {"portable", scan, squares, transpose_portable};

@@ -1,11 +1,13 @@
-/* Gives a tensor's elements in row-major order: where they lie if possible, or else through a window. */
+/* Gives a tensor's elements in row-major order: where they lie if possible, or else as a copy. */
 #include <stdlib.h>
 
 #include "kernel.h"
-#include "transpose.h"
 
-/* A transposed tensor is read in bands of as many rows as lie in BAND_BYTES, and a band in tiles. */
-enum { BAND_BYTES = 128, TILE_COLUMNS = 64, SMALLEST_SIDE = 16, CACHE_LINE = 64, LARGEST_WINDOW_BYTES = 8 << 20 };
+/* A transposed tensor is read through a window, in bands of as many rows as lie in BAND_BYTES. */
+enum { BAND_BYTES = 256, SMALLEST_SIDE = 16, CACHE_LINE = 64, LARGEST_WINDOW_BYTES = 8 << 20 };
+
+/* Elements that lie an equal number of bytes apart. */
+typedef struct { const char *data; int64_t count, step; } Run;
 
 /* Then neighbours in a row share no cache line, and it pays to read several rows at once. */
 bool is_transposed(const Plan *plan) {
@@ -13,94 +15,80 @@ bool is_transposed(const Plan *plan) {
            plan->axes[1].size >= SMALLEST_SIDE && plan->axes[0].size >= SMALLEST_SIDE;
 }
 
-void open_reader(Reader *reader, const char *data, const Plan *plan, int64_t end) {
+void open_reader(Reader *reader, const Path *path, const char *data, const Plan *plan, int64_t end) {
+    reader->path = path;
     reader->data = data;
     reader->plan = plan;
+    reader->window = NULL;
     reader->first = reader->past = 0;
     reader->end = end;
-    int64_t width = width_of(plan->format);
-    int64_t rows = is_transposed(plan) ? smaller(BAND_BYTES / width, plan->axes[1].size) : 0;
-    int64_t wanted = smaller(rows * plan->axes[0].size + ROW, LARGEST_WINDOW_BYTES / width);
+    if (!is_transposed(plan)) return;
+    int64_t width = width_of(plan->format), row_size = plan->axes[0].size;
+    reader->rows = smaller(smaller(BAND_BYTES / width, plan->axes[1].size), LARGEST_WINDOW_BYTES / width / row_size);
+    /* Rows that lie a power of two apart push each other out of the cache. So the window has a gap wherever
+     * a row and a segment end together. */
+    for (reader->group = row_size; reader->group % ROW;) reader->group *= 2;
     void *window;
-    if (!rows || posix_memalign(&window, CACHE_LINE, wanted * width)) window = NULL;
-    reader->window = window ? window : reader->spare;
-    reader->capacity = window ? wanted : 0;
+    if (reader->rows && !posix_memalign(&window, CACHE_LINE, reader->rows * (row_size * width + CACHE_LINE)))
+        reader->window = window;
 }
 
-void close_reader(Reader *reader) {
-    if (reader->window != reader->spare) free(reader->window);
+void close_reader(Reader *reader) { free(reader->window); }
+
+INLINE void copy_each(char *to, Run run, int width) {
+    for (int64_t i = 0; i < run.count; i++) memcpy(to + i * width, run.data + i * run.step, width);
 }
 
-INLINE void copy_row(char *to, const char *from, int64_t count, int64_t step, int width) {
-    if (step == width) memcpy(to, from, count * width);
-    else for (int64_t i = 0; i < count; i++) memcpy(to + i * width, from + i * step, width);
-}
-
-/* One band. It goes through a tile, since lines that lie a power of two apart push each other out of the cache. */
-INLINE void copy_rows(char *to, const char *from, int64_t rows, Axis row, int width) {
-    const int side = sizeof(Line) / width;
-    const int64_t to_step = row.size * width;
-    const int64_t whole_rows = rows / side * side, columns = row.size / side * side;
-    char tile[TILE_COLUMNS][BAND_BYTES] __attribute__((aligned(64)));
-    for (int64_t column = 0; column < columns; column += TILE_COLUMNS) {
-        int across = smaller(TILE_COLUMNS, columns - column);
-        for (int i = 0; i < across; i++) {
-            const char *source = from + (column + i) * row.step;
-            for (int at = 0; at < BAND_BYTES; at += CACHE_LINE)
-                __builtin_prefetch((const char *)((uintptr_t)source + TILE_COLUMNS / 2 * row.step + at), 0, 1);
-            if (whole_rows * width == BAND_BYTES) memcpy(tile[i], source, BAND_BYTES); /* inlined */
-            else memcpy(tile[i], source, whole_rows * width);
-        }
-        for (int64_t first = 0; first < whole_rows; first += side)
-            for (int i = 0; i < across; i += side)
-                transpose_square(to + first * to_step + (column + i) * width, to_step,
-                                 tile[i] + first * width, sizeof *tile, width);
-    }
-    for (int64_t i = 0; i < rows; i++) { /* the edges, which fill no square */
-        int64_t done = i < whole_rows ? columns : 0;
-        copy_row(to + i * to_step + done * width, from + i * width + done * row.step, row.size - done,
-                 row.step, width);
+static void copy_run(char *to, Run run, int width) {
+    if (run.step == width) memcpy(to, run.data, run.count * width);
+    else switch (width) {
+        case 1: copy_each(to, run, 1); break;
+        case 2: copy_each(to, run, 2); break;
+        case 4: copy_each(to, run, 4); break;
+        default: copy_each(to, run, 8);
     }
 }
 
-/* Fills the window with at least `needed` elements, and with more if they come cheap. */
-INLINE void fill(Reader *reader, int64_t position, int64_t needed, int width) {
+INLINE char *in_window(const Reader *reader, int64_t at, int width) {
+    return reader->window + at * width + at / reader->group * CACHE_LINE;
+}
+
+/* Fills the window with the band that starts at the row of a position. */
+static void fill_window(Reader *reader, int64_t position, int width) {
     const Plan *plan = reader->plan;
     const Axis row = plan->axes[0];
-    int64_t room = reader->capacity ? smaller(reader->capacity, reader->end - position) : needed;
-    int64_t done = 0, left;
-    if (position < reader->past) {
-        done = reader->past - position;
-        memmove(reader->window, reader->window + (position - reader->first) * width, done * width);
+    int64_t first_row = position / row.size, left;
+    int64_t to_next_plane = plan->axes[1].size - first_row % plan->axes[1].size;
+    int64_t rows = smaller(smaller(reader->rows, to_next_plane), (reader->end - 1) / row.size + 1 - first_row);
+    reader->first = first_row * row.size;
+    reader->past = reader->first + rows * row.size;
+    const char *from = reader->data + locate(plan->axes, plan->memory_axes, reader->first, &left);
+    char *to[BAND_BYTES] = {0};
+    for (int64_t i = 0; i < rows; i++) to[i] = in_window(reader, i * row.size, width);
+    if (reader->path->transpose(to, from, rows, row, width)) return;
+    for (int64_t i = 0; i < rows; i++) copy_run(to[i], (Run){from + i * width, row.size, row.step}, width);
+}
+
+/* The longest run that starts at a position. */
+INLINE Run run_at(Reader *reader, int64_t position, int width) {
+    const Plan *plan = reader->plan;
+    if (!reader->window) {
+        int64_t left, offset = locate(plan->axes, plan->memory_axes, position, &left);
+        return (Run){reader->data + offset, left, plan->axes[0].step};
     }
-    while (done < needed) {
-        const char *from = reader->data + locate(plan->axes, plan->memory_axes, position + done, &left);
-        int64_t rows = 0;
-        if (reader->capacity && left == row.size) {
-            int64_t to_next_plane = plan->axes[1].size - (position + done) / row.size % plan->axes[1].size;
-            rows = smaller(smaller(BAND_BYTES / width, to_next_plane), (room - done) / row.size);
-        }
-        left = rows ? rows * row.size : smaller(left, room - done);
-        if (rows) copy_rows(reader->window + done * width, from, rows, row, width);
-        else copy_row(reader->window + done * width, from, left, row.step, width);
-        done += left;
-    }
-    reader->first = position;
-    reader->past = position + done;
+    if (position >= reader->past) fill_window(reader, position, width);
+    int64_t at = position - reader->first, to_gap = reader->group - at % reader->group;
+    return (Run){in_window(reader, at, width), smaller(to_gap, reader->past - position), width};
 }
 
 const char *read_elements(Reader *reader, int64_t position, int count) {
-    const Plan *plan = reader->plan;
-    int64_t width = width_of(plan->format), left;
-    if (plan->axes[0].step == width) {
-        const char *from = reader->data + locate(plan->axes, plan->memory_axes, position, &left);
-        if (left >= count) return from;
+    int width = width_of(reader->plan->format);
+    for (int64_t done = 0; done < count;) {
+        Run run = run_at(reader, position + done, width);
+        if (!done && run.step == width && run.count >= count) return run.data;
+        run.count = smaller(run.count, count - done);
+        copy_run(reader->spare + done * width, run, width);
+        done += run.count;
     }
-    if (position + count > reader->past) switch (width) {
-        case 1: fill(reader, position, count, 1); break;
-        case 2: fill(reader, position, count, 2); break;
-        case 4: fill(reader, position, count, 4); break;
-        default: fill(reader, position, count, 8);
-    }
-    return reader->window + (position - reader->first) * width;
+    return reader->spare;
 }

@@ -1,32 +1,44 @@
-/* Transposes squares of 16 bytes a side in registers, which every processor has. */
+/* Transposes a band of rows in registers. A vector holds PARTS lines of 16 bytes, each from a square of its own,
+ * since shuffles within 16 bytes are the cheap ones. The including file defines:
+ *
+ *   TRANSPOSE                the name of the function
+ *   load_parts(data, step)   a vector whose lines lie `step` bytes apart
+ *   zip(a, b, width, half)   in each line, the elements of the first or second halves of a and b, in turns
+ */
 
-typedef uint8_t Line __attribute__((vector_size(16)));
+enum { LINE = 16, PARTS = BYTES / LINE };
 
-/* Byte `at` of the elements of two lines, taken in turns from their first or their second halves. */
-#define ZIPPED(at, width, half) ((at) / width % 2 * 16 + half * 8 + (at) / (2 * width) * width + (at) % width)
-#define FOUR(at, ...) ZIPPED(at, __VA_ARGS__), ZIPPED(at + 1, __VA_ARGS__), \
-                      ZIPPED(at + 2, __VA_ARGS__), ZIPPED(at + 3, __VA_ARGS__)
-#define ORDER(...) FOUR(0, __VA_ARGS__), FOUR(4, __VA_ARGS__), FOUR(8, __VA_ARGS__), FOUR(12, __VA_ARGS__)
-#ifdef __clang__
-#define SHUFFLE(a, b, width, half) __builtin_shufflevector(a, b, ORDER(width, half))
-#else
-#define SHUFFLE(a, b, width, half) __builtin_shuffle(a, b, (Line){ORDER(width, half)})
-#endif
-#define ZIP(a, b, half) (width == 1   ? SHUFFLE(a, b, 1, half) \
-                         : width == 2 ? SHUFFLE(a, b, 2, half) \
-                         : width == 4 ? SHUFFLE(a, b, 4, half) \
-                                      : SHUFFLE(a, b, 8, half))
-
-INLINE void transpose_square(char *to, int64_t to_step, const char *from, int64_t from_step, int width) {
-    const int side = sizeof(Line) / width;
-    Line lines[16], zipped[16];
-    UNROLLED for (int i = 0; i < side; i++) memcpy(&lines[i], from + i * from_step, sizeof(Line));
+INLINE void transpose_squares(char *const *to, int64_t offset, const char *from, int64_t step, int width) {
+    const int side = LINE / width;
+    Bytes lines[LINE], zipped[LINE];
+    UNROLLED for (int i = 0; i < side; i++) lines[i] = load_parts(from + i * step, side * step);
     UNROLLED for (int round = 0; round < __builtin_ctz(side); round++) {
-        UNROLLED for (int i = 0; i < side / 2; i++) {
-            zipped[2 * i] = ZIP(lines[i], lines[i + side / 2], 0);
-            zipped[2 * i + 1] = ZIP(lines[i], lines[i + side / 2], 1);
-        }
+        UNROLLED for (int i = 0; i < side; i++)
+            zipped[i] = zip(lines[i / 2], lines[i / 2 + side / 2], width, i % 2);
         UNROLLED for (int i = 0; i < side; i++) lines[i] = zipped[i];
     }
-    UNROLLED for (int i = 0; i < side; i++) memcpy(to + i * to_step, &lines[i], sizeof(Line));
+    UNROLLED for (int i = 0; i < side; i++) STORE(to[i] + offset, lines[i]);
+}
+
+/* At the edges, the last squares overlap those before them. */
+INLINE bool transpose_band(char *const *to, const char *from, int64_t rows, Axis row, int width) {
+    const int down = LINE / width, across = PARTS * down;
+    if (rows < down || row.size < across) return false;
+    for (int64_t next_column = 0; next_column < row.size; next_column += across) {
+        int64_t column = smaller(next_column, row.size - across);
+        const char *top = from + column * row.step;
+        for (int64_t first = 0; first < rows - down; first += down)
+            transpose_squares(to + first, column * width, top + first * width, row.step, width);
+        transpose_squares(to + rows - down, column * width, top + (rows - down) * width, row.step, width);
+    }
+    return true;
+}
+
+bool TRANSPOSE(char *const *to, const char *from, int64_t rows, Axis row, int width) {
+    switch (width) {
+    case 1: return transpose_band(to, from, rows, row, 1);
+    case 2: return transpose_band(to, from, rows, row, 2);
+    case 4: return transpose_band(to, from, rows, row, 4);
+    default: return transpose_band(to, from, rows, row, 8);
+    }
 }

@@ -72,7 +72,7 @@ static void run_reader(void *context, int64_t number) {
     int64_t size = job->task_size, first = number * job->tasks_per_reader * size;
     int64_t end = smaller(first + job->tasks_per_reader * size, job->count);
     Reader reader;
-    open_reader(&reader, job->data, job->plan, end);
+    open_reader(&reader, job->path, job->data, job->plan, end);
     for (; first < end; first += size)
         job->results[first / size] = run_task(job, &reader, first, smaller(first + size, end));
     close_reader(&reader);
