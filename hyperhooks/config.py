@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
-from collections.abc import Iterable, Mapping
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    WrapValidator,
+    field_validator,
+)
 
-from hyperhooks.files import InputError, read_document, suggestion, validate
+from hyperhooks.commas import split_items
+from hyperhooks.files import InputError, read_document, suggestion
 from hyperhooks.records import Contract
-from hyperhooks.typed import items_of
+from hyperhooks.validation import validate
 
 PRESETS = ("stats", "state", "ops", "tensors", "structure", "nan", "precision", "profile", "strict")
 _ON, _OFF = ("1", "true", "on", "yes"), ("0", "false", "off", "no")
@@ -25,6 +36,7 @@ class Ranges:
     """Whole numbers as people write them: `0-3,100`, `500-`, or a list of numbers and such ranges."""
 
     spans: tuple[tuple[int, float], ...]
+    """The first and last number of each range. They are in order, and do not overlap."""
 
     @classmethod
     def parse(cls, value: Any) -> Ranges:
@@ -34,25 +46,37 @@ class Ranges:
             return cls(((value.start, value.stop - 1),))
         items = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
         spans = []
-        for part in (part for item in items for part in items_of(str(item))):
+        for part in (part for item in items for part in split_items(str(item))):
             match = re.fullmatch(r"(\d{1,18})(?:\.0)?\s*(?:([-–])\s*(\d{1,18})?)?", part)
             if match is None:
                 raise ValueError(f"'{part}' is no whole number or range. Write them as in 0-3,100.")
             first = int(match[1])
-            last = int(match[3]) if match[3] else float("inf") if match[2] else first
+            last = int(match[3]) if match[3] else math.inf if match[2] else first
             if last < first:
                 raise ValueError(f"the range '{part}' ends before it starts.")
             spans.append((first, last))
-        return cls(tuple(spans))
+        return cls(_joined(spans))
 
     def __contains__(self, number: int) -> bool:
-        return any(first <= number <= last for first, last in self.spans)
+        # Every step asks, and `range(0, 10**6, 10)` is 100,000 spans.
+        begun = bisect_right(self.spans, (number, math.inf))
+        return begun > 0 and number <= self.spans[begun - 1][1]
 
     def __str__(self) -> str:
         ends = (
-            "" if last == first else "-" if last == float("inf") else f"-{last}" for first, last in self.spans
+            "" if last == first else "-" if last == math.inf else f"-{last}" for first, last in self.spans
         )
         return ",".join(f"{first}{end}" for (first, _), end in zip(self.spans, ends, strict=True))
+
+
+def _joined(spans: list[tuple[int, float]]) -> tuple[tuple[int, float], ...]:
+    joined: list[tuple[int, float]] = []
+    for first, last in sorted(spans):
+        if joined and first <= joined[-1][1]:
+            joined[-1] = joined[-1][0], max(last, joined[-1][1])
+        else:
+            joined.append((first, last))
+    return tuple(joined)
 
 
 def _ranges_or_all(value: Any) -> Ranges | None:
@@ -69,7 +93,7 @@ def _as_list(value: Any) -> Any:
 def _as_plugins(value: Any) -> Any:
     """Names from a file; from code, also rules and hooks themselves."""
     if isinstance(value, str):
-        return [name for name in items_of(value) if name]
+        return split_items(value)
     is_several = isinstance(value, Iterable) and not isinstance(value, Mapping)
     return list(value) if is_several else [] if value is None else [value]
 
@@ -78,10 +102,19 @@ def _lower(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def _one_strictness(value: Any, check: Callable[[Any], Any]) -> Any:
+    """pydantic would complain of each side of the union on its own."""
+    try:
+        return check(value)
+    except ValueError:
+        raise ValueError(f"expected true, false, error or warning, but found {value!r:.80}.") from None
+
+
 Names = Annotated[list[str], BeforeValidator(_as_list)]
 Numbers = Annotated[Ranges | None, PlainValidator(_ranges_or_all)]
 AnyCase = BeforeValidator(_lower)
 Limit = Annotated[int, Field(ge=-1)]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 class Section(BaseModel):
@@ -130,7 +163,7 @@ class Settings(Section):
     """The presets to turn on, as in `HYPERHOOKS`."""
     dir: Path = Path("hyperhooks_runs")
     """The folder that holds the runs. `HYPERHOOKS_DIR` wins over it."""
-    strict: Annotated[bool | Literal["error", "warning"], AnyCase] = False
+    strict: Annotated[bool | Literal["error", "warning"], WrapValidator(_one_strictness)] = False
     """With `true` or `error`, the first error stops the run. With `warning`, so does the first warning."""
     first_step: Annotated[int, Field(ge=0)] | None = None
     """The number of this launch's first step. By default it is inferred from what was loaded."""
@@ -156,10 +189,10 @@ class Settings(Section):
     names: Names = []
     """Globs over what to record. A module chooses all that is inside it, and `*/addmm` chooses that operator
     and its backward. By default all."""
-    level: Annotated[Literal["module", "operator", "both", "kernel"] | None, AnyCase] = None
+    level: Literal["module", "operator", "both", "kernel"] | None = None
     """What gets a row: `module`, `operator`, `both` or `kernel`. By default the preset decides. With no
     preset, `module` implies `stats`, and the others imply `ops`."""
-    direction: Annotated[Literal["forward", "backward", "both"], AnyCase] = "both"
+    direction: Literal["forward", "backward", "both"] = "both"
     """`forward` records inputs, outputs and parameters, `backward` records gradients, and `both` all."""
     inputs: bool | None = None
     """`true` records the inputs of every module or operator, and `false` none. By default, the model's
@@ -168,12 +201,12 @@ class Settings(Section):
     """`false` leaves out the outputs and their gradients."""
     source: bool = False
     """`true` records each row's calling line. In backward, that is the line of the forward call."""
-    disk_budget_mb: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 10_000
+    disk_budget_mb: Amount = 10_000
     """The most that each rank's saved values may take."""
 
     overflow_nums: Limit = 0
     """How many non-finite steps have their values saved; -1 is no limit. It does not limit the search."""
-    overflow_mb: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 256
+    overflow_mb: Amount = 256
     """The size limit of one such file. The operator's inputs come first. Given alone, it asks for one
     file."""
     bench_path: Path | None = None
@@ -184,7 +217,7 @@ class Settings(Section):
     first difference, and saves nothing."""
     exact: bool = False
     """In that comparison, any other bit is a difference."""
-    tolerances: dict[str, Annotated[float, Field(ge=0, allow_inf_nan=False)]] = {}
+    tolerances: dict[str, Amount] = {}
     """In that comparison, globs over names, each with its relative limit."""
 
     @field_validator("presets")
@@ -229,6 +262,7 @@ def _plain(value: Any) -> Any:
 
 
 def switch() -> str:
+    """The value of `HYPERHOOKS`, with every way to say "off" as `0`."""
     value = os.environ.get("HYPERHOOKS", "").strip()
     return "0" if value.lower() in _OFF else value
 

@@ -7,42 +7,23 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping
-from enum import Enum
-from fractions import Fraction
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
-from types import UnionType
-from typing import (
-    TYPE_CHECKING,
-    Annotated,
-    Any,
-    Literal,
-    TypeVar,
-    Union,
-    get_args,
-    get_origin,
-    get_type_hints,
-)
+from typing import Any
 
-from hyperhooks import typed
-
-if TYPE_CHECKING:
-    from pydantic import BaseModel
-
-    Model = TypeVar("Model", bound=BaseModel)
+from hyperhooks.commas import refuse_grouped_numbers_in_lists
 
 MAX_BYTES = 16 * 2**20
 MAX_DEPTH = 64
 MAX_VALUES = 1_000_000
 
 _TOO_MANY = f"it holds, or its aliases expand to, more than the limit of {MAX_VALUES:,} values."
-_UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument", "invalid_key")
 _LONG_DOTTED_KEY = re.compile(r"""(?:\.[ \t]*[\w"'-]+[ \t]*){8,}""")
 _TAG = "tag:yaml.org,2002:"
-# YAML 1.1 takes 1e-3 for text, 010 for eight and 1:30 for ninety.
+# YAML 1.1 takes 1e-3 for text, 010 for eight, 1:30 for ninety and a folder named 2024-05-01 for a date.
 _EXPONENT = re.compile(r"[-+]?([0-9][0-9_]*(\.[0-9]*)?|\.[0-9]+)[eE][-+]?[0-9]+")
-_NOT_DECIMAL = re.compile(r"[-+]?(0[0-9_]+|[0-9][0-9_]*:[0-9:._]+)")
+_TEXT = re.compile(r"[-+]?(0[0-9_]+|[0-9][0-9_]*:[0-9:._]+)|[0-9]{4}-[0-9].*")
 
 
 class InputError(ValueError):
@@ -83,7 +64,7 @@ def read_document(path: str | os.PathLike[str], max_bytes: int = MAX_BYTES) -> A
     text = read_text(path, max_bytes)
     parse = {".json": _parse_json, ".toml": _parse_toml}.get(Path(path).suffix.lower(), _parse_yaml)
     try:
-        typed.refuse_grouped_numbers_in_lists(text)
+        refuse_grouped_numbers_in_lists(text)
         data = parse(text)
         _check_size(data)
     except RecursionError:
@@ -137,7 +118,7 @@ def _yaml_loader() -> Any:
             if kind is yaml.ScalarNode and implicit[0]:
                 if _EXPONENT.fullmatch(value):
                     return f"{_TAG}float"
-                if _NOT_DECIMAL.fullmatch(value):
+                if _TEXT.fullmatch(value):
                     return f"{_TAG}str"
             return super().resolve(kind, value, implicit)
 
@@ -156,8 +137,10 @@ def _parse_yaml(text: str) -> Any:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
+        cause = ", ".join(filter(None, (error.context, error.problem)))
         hint = " Indent with spaces, not tabs." if re.search(r"(?m)^ *\t", text) else ""
-        raise ValueError(f"{place}not valid YAML: {error.problem}.{hint}") from None
+        hint += " Put quotes around a glob that starts with *." if "alias" in cause else ""
+        raise ValueError(f"{place}not valid YAML: {cause}.{hint}") from None
     except (yaml.YAMLError, LookupError, AttributeError, TypeError) as error:  # also a tag on a bad value
         raise ValueError(f"not valid YAML: {' '.join(str(error).split())}.") from None
 
@@ -193,7 +176,7 @@ def _yaml_children(node: Any) -> list[Any]:
         if key.value in seen and key.value != "<<" and not key.value.startswith("_comment"):
             raise ValueError(f"line {line}: the key '{key.value}' stands twice.")
         seen.add(key.value)
-        if key.tag in (f"{_TAG}bool", f"{_TAG}timestamp"):  # `no` is Norwegian, and `2024-05-01` a name
+        if key.tag != f"{_TAG}merge":  # `no` is Norwegian, and `1.10` a module
             key.tag = f"{_TAG}str"
     return [value for _, value in node.value]
 
@@ -214,121 +197,3 @@ def _check_size(data: Any, children: Any = _members) -> None:
             return
         level, count = below, count + len(below)
     raise RecursionError
-
-
-def validate(model: type[Model], data: Any, source: str | os.PathLike[str]) -> Model:
-    """`data` as a pydantic `model`, or an `InputError` that names `source`, the key and the likely meaning.
-
-    The model's keys and fixed choices may come in any letter case. The user's own names stay as they are.
-    """
-    from pydantic import ValidationError
-
-    try:
-        return model.model_validate(_respelt({} if data is None else data, model, source))
-    except ValidationError as error:
-        # A misspelt key also makes the right one missing; the misspelling is the cause.
-        problem = min(error.errors(), key=lambda item: item["type"] not in _UNKNOWN_KEY)
-    key = ".".join(map(str, problem["loc"]))
-    if problem["type"] in _UNKNOWN_KEY:
-        known = _keys_at(model, problem["loc"][:-1])
-        raise InputError(f"{source}: unknown key '{key}'. {suggestion(str(problem['loc'][-1]), known)}")
-    if problem["type"] == "missing":
-        raise InputError(f"{source}: the key '{key}' is missing.")
-    if problem["type"] == "value_error":
-        cause = problem["msg"].removeprefix("Value error, ")
-    else:
-        wants_keys = problem["type"] in ("model_type", "dict_type", "dataclass_type")
-        expected = "expected keys and values" if wants_keys else problem["msg"]
-        cause = f"{expected[0].lower()}{expected[1:]}, but found {problem['input']!r:.80}."
-    raise InputError(f"{source}: {key}: {cause}" if key else f"{source}: {cause}")
-
-
-def _alternatives(annotation: Any) -> list[Any]:
-    """The plain types that `annotation` allows."""
-    origin, arguments = get_origin(annotation), get_args(annotation)
-    if origin is Annotated:
-        return _alternatives(arguments[0])
-    if origin in (Union, UnionType):
-        return [plain for argument in arguments for plain in _alternatives(argument)]
-    return [annotation]
-
-
-def _fields(kind: Any) -> dict[str, Any]:
-    """The keys of a model or dataclass, with their types."""
-    if hasattr(kind, "model_fields"):
-        return {field.alias or name: field.annotation for name, field in kind.model_fields.items()}
-    return get_type_hints(kind) if hasattr(kind, "__dataclass_fields__") else {}
-
-
-def _spelling(word: Any, known: Iterable[Any]) -> Any:
-    if not isinstance(word, str) or word in known:
-        return word
-    return next((name for name in known if str(name).lower() == word.strip().lower()), word)
-
-
-def _respelt(value: Any, annotation: Any, source: object) -> Any:
-    """`value` with the keys and choices that `annotation` knows in their own letter case."""
-    if not isinstance(value, (str, dict, list)):
-        return value
-    kinds = _alternatives(annotation)
-    if isinstance(value, str) and str not in kinds:
-        if not any(get_origin(kind) in (list, tuple) for kind in kinds):
-            if _holds_numbers(annotation):
-                value = _number(value, int in kinds and float not in kinds, source)
-            return _spelling(value, [name for kind in kinds for name in _choices(kind)])
-        try:
-            are_sizes = any(_holds_numbers(item) for kind in kinds for item in get_args(kind))
-            value = typed.items_of(value, are_sizes)
-        except ValueError as error:
-            raise InputError(f"{source}: {error}") from None
-    for kind in kinds:
-        arguments = get_args(kind)
-        if isinstance(value, dict) and (fields := _fields(kind)):
-            return _respelt_keys(value, fields, fields, source)
-        if isinstance(value, dict) and get_origin(kind) in (dict, Mapping):
-            return _respelt_keys(value, _choices(arguments[0]), dict.fromkeys(value, arguments[1]), source)
-        if isinstance(value, list) and (len(arguments) == 1 or ... in arguments):
-            return [_respelt(item, arguments[0], source) for item in value]
-    return value
-
-
-def _holds_numbers(annotation: Any) -> bool:
-    return any(kind in (int, float, Fraction) for kind in _alternatives(annotation))
-
-
-def _number(text: str, is_count: bool, source: object) -> str:
-    plain = typed.without_separators(text)
-    if not is_count and text.count(",") == 1 and plain != text and not text.endswith(",000"):
-        raise InputError(
-            f"{source}: '{text}' could be {plain} or {text.replace(',', '.')}. Write one of those."
-        )
-    return plain
-
-
-def _respelt_keys(data: dict[Any, Any], known: Iterable[Any], types: dict[Any, Any], source: object) -> Any:
-    result = {}
-    for given, value in data.items():
-        key = _spelling(given, known)
-        if key in result:
-            raise InputError(f"{source}: the key '{key}' stands twice, in different letter cases.")
-        result[key] = _respelt(value, types.get(key, types.get(given)), source)
-    return result
-
-
-def _choices(kind: Any) -> list[Any]:
-    if get_origin(kind) is Literal:
-        return list(get_args(kind))
-    is_enum = isinstance(kind, type) and not get_origin(kind) and issubclass(kind, Enum)
-    return [member.value for member in kind] if is_enum else []
-
-
-def _keys_at(model: Any, path: tuple[int | str, ...]) -> list[str]:
-    fields = _fields(model)
-    for part in path:
-        candidates = [fields[part]] if part in fields else []
-        for candidate in candidates:
-            if _fields(candidate):
-                fields = _fields(candidate)
-                break
-            candidates.extend(get_args(candidate))
-    return list(fields)

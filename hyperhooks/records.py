@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field, fields
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from hyperhooks.typed import items_of
+from hyperhooks.commas import split_items
 
 SKETCH_SIZE = 16
 PACKED = struct.Struct(f"<4d4qQ{SKETCH_SIZE}d")
@@ -199,7 +199,7 @@ class Contract:
             if item.default == ():
                 names = getattr(self, item.name) or ()
                 object.__setattr__(
-                    self, item.name, tuple(items_of(names) if isinstance(names, str) else names)
+                    self, item.name, tuple(split_items(names) if isinstance(names, str) else names)
                 )
 
     def to_json(self) -> dict[str, Any]:

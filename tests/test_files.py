@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from pydantic import BaseModel, ConfigDict
 
 from hyperhooks import files
-from hyperhooks.files import InputError, read_document, validate
+from hyperhooks.files import InputError, read_document
 from hyperhooks.findings import Severity
+from hyperhooks.validation import validate
 
 DATA = {"name": "señal", "rate": 0.001, "sizes": [1, 2]}
 TEXTS = {

@@ -13,7 +13,8 @@ from typing import Any
 
 from hyperhooks.bundle.options import Options
 from hyperhooks.bundle.result import BundleReport
-from hyperhooks.files import InputError, validate
+from hyperhooks.files import InputError
+from hyperhooks.validation import validate
 
 __all__ = ["BundleReport", "check_bundle"]
 

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import typer
 
 from hyperhooks.cli._output import FAULT, FINE, JsonFlag, print_json
+from hyperhooks.commas import split_items
 from hyperhooks.files import InputError
-from hyperhooks.typed import items_of
 
 
 def command(
@@ -121,7 +121,7 @@ def _counts(text: str | None, flag: str) -> int | list[int] | None:
     if text is None:
         return None
     try:
-        counts = [int(part.removesuffix(".0")) for part in items_of(text) or [text]]
+        counts = [int(part.removesuffix(".0")) for part in split_items(text) or [text]]
     except ValueError:
         raise InputError(f"{flag}: expected a whole number, but found '{text}'.") from None
     return counts if len(counts) > 1 else counts[0]

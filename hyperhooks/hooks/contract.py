@@ -8,12 +8,13 @@ from typing import Any
 from hyperhooks.collector.context import Context
 from hyperhooks.config import ContractSection
 from hyperhooks.events import BackwardStart, Call, Event, Hook, Root, RootCall, RootFailure, RunEnd
-from hyperhooks.files import nearest, validate
+from hyperhooks.files import nearest
 from hyperhooks.findings import Code, Severity
 from hyperhooks.hooks import contract_pipeline as pipeline
 from hyperhooks.records import Contract
 from hyperhooks.tensors.measure import describe
 from hyperhooks.tensors.nested import flatten
+from hyperhooks.validation import validate
 
 FIELDS = "contract-required-fields"
 CHECKS = (pipeline.OWNERSHIP, pipeline.LABEL_SHIFT, pipeline.REVISION, FIELDS)

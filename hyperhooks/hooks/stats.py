@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 
 from hyperhooks.collector.context import Context
+from hyperhooks.commas import split_items
 from hyperhooks.config import Ranges
 from hyperhooks.events import (
     CompiledCall,
@@ -36,7 +37,6 @@ from hyperhooks.tensors.nested import flatten
 from hyperhooks.tensors.norms import widest_float
 from hyperhooks.tensors.shards import FlatPiece
 from hyperhooks.tensors.unwrap import is_lazy
-from hyperhooks.typed import items_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -48,7 +48,7 @@ _MOST_CALLS = 32
 
 def name_filter(patterns: str | Iterable[str] | None) -> Callable[[str], Any] | None:
     """Tells the names that globs choose. A glob that matches a module chooses all that is inside it."""
-    patterns = items_of(patterns) if isinstance(patterns, str) else list(patterns or ())
+    patterns = split_items(patterns) if isinstance(patterns, str) else list(patterns or ())
     globs = [
         glob for pattern in patterns for glob in (pattern, f"{pattern}[./]*", pattern.removesuffix(".*"))
     ]
@@ -75,7 +75,7 @@ class StatsHook(Hook):
     ) -> None:
         if not isinstance(every, int) or every < 1:
             raise InputError(f"StatsHook: `every` must be a whole number from 1 up, not {every!r}.")
-        kinds = items_of(kinds) if isinstance(kinds, str) else kinds
+        kinds = split_items(kinds) if isinstance(kinds, str) else kinds
         for kind in set(kinds) - set(KINDS):
             raise InputError(f"StatsHook: unknown kind '{kind}'. {suggestion(kind, KINDS)}")
         try:

@@ -11,8 +11,9 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
 
-from hyperhooks.files import InputError, read_text, suggestion, validate
-from hyperhooks.plan.mixture.spec import NonNegative, Number, Positive, Whole, listed
+from hyperhooks.files import InputError, read_text, suggestion
+from hyperhooks.plan.mixture.spec import NonNegative, Number, Positive, Whole, as_list
+from hyperhooks.validation import validate
 
 SINGLE_TASK = "Default"
 _BLOCK = re.compile(r"\s*(-?\d{1,9})\s*:\s*(-?\d{1,9})\s*:\s*((?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?)\s*")
@@ -23,7 +24,7 @@ def _spelt(*names: str, default: Any = None) -> Any:
 
 
 class _Data(BaseModel):
-    systems: Annotated[list[str], BeforeValidator(listed)]
+    systems: Annotated[list[str], BeforeValidator(as_list)]
     rglob_patterns: list[str] | None = None
     batch_size: Any = "auto"
     auto_prob: str = _spelt("auto_prob", "auto_prob_style", default="prob_sys_size")

@@ -9,11 +9,12 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from hyperhooks.files import InputError, read_document, validate
+from hyperhooks.files import InputError, read_document
 from hyperhooks.findings import Code, Finding, Severity
 from hyperhooks.plan.mixture import deepmd
 from hyperhooks.plan.mixture.plan import MixturePlan, SourcePlan, TaskPlan, plain
 from hyperhooks.plan.mixture.spec import Mixture, Task
+from hyperhooks.validation import validate
 
 MAX_STEPS = 2**63 - 1
 
@@ -33,7 +34,8 @@ def plan_mixture(mixture: str | os.PathLike[str] | Mapping[str, Any], **override
     if isinstance(mixture, Mapping):
         source, folder, data = "mixture", Path(), dict(mixture)
     else:
-        source, folder, data = str(mixture), Path(mixture).parent, read_document(mixture)
+        source = os.path.expanduser(mixture)  # a config file names it, so no shell has done that
+        folder, data = Path(source).parent, read_document(source)
     if deepmd.is_input(data):
         data = deepmd.as_mixture(data, folder, source)
     if isinstance(data, dict):

@@ -44,7 +44,7 @@ def _whole(value: Any) -> int:
     return int(number)
 
 
-def listed(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     return value if isinstance(value, (list, tuple)) else [value]
 
 
@@ -52,7 +52,7 @@ Number = Annotated[Fraction, PlainValidator(_number)]
 NonNegative = Annotated[Fraction, PlainValidator(_non_negative)]
 Positive = Annotated[Fraction, PlainValidator(_positive)]
 Whole = Annotated[int, PlainValidator(_whole)]
-PerSource = Annotated[list[NonNegative], BeforeValidator(listed)]
+PerSource = Annotated[list[NonNegative], BeforeValidator(as_list)]
 
 
 class _Inherited(BaseModel, extra="forbid"):
@@ -75,7 +75,7 @@ class Task(_Inherited):
     """The size in tokens, in place of `batches`."""
     source_weights: PerSource | None = None
     """One for each source. By default, their sizes."""
-    paths: Annotated[list[str], BeforeValidator(listed)] | None = None
+    paths: Annotated[list[str], BeforeValidator(as_list)] | None = None
     """The sources' names or file prefixes."""
     weight: NonNegative | None = None
     """The task's share of the steps. Give it for every task or for none, with a positive sum."""

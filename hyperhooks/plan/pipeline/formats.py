@@ -65,9 +65,11 @@ def _numbered(body: Sequence[Group], container: str | None) -> list[str]:
     """Groups in one container are numbered on from each other, which also serves a scaled profile."""
     flat, used = [], dict[str, int]()
     for group in body:
-        measured = re.fullmatch(r"(.*\.|)\d+", group.modules[0]) if group.modules and not container else None
+        measured = (
+            re.fullmatch(r"(.*\.|)(\d+)", group.modules[0]) if group.modules and not container else None
+        )
         prefix = measured[1] if measured else f"{container or 'layers'}."
-        start = used.get(prefix, 0)
+        start = used.get(prefix, int(measured[2]) if measured else 0)
         flat += [f"{prefix}{index}" for index in range(start, start + group.count)]
         used[prefix] = start + group.count
     return flat

@@ -9,9 +9,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from hyperhooks.files import InputError, nearest, validate
+from hyperhooks.files import InputError, nearest
 from hyperhooks.plan.pipeline.fields import Amount, Count, Positive, folded_keys
 from hyperhooks.plan.pipeline.schedules import DUALPIPE_V, LESS_MEMORY, ONE_F_ONE_B, Schedule
+from hyperhooks.validation import validate
 
 MAX_CELLS = 1024
 MAX_BLOCKS = 1_200_000

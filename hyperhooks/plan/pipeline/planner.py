@@ -217,4 +217,11 @@ def _schedule_for(split: GivenSplit, asked: Schedule, stated_stages: bool) -> Sc
         raise InputError(
             f"{split.place}: it has {cells} chunks, but DualPipeV has 2 on each of {stages} stages."
         )
-    return replace(asked, stages=stages, interleave=cells // stages)
+    schedule = replace(asked, stages=stages, interleave=cells // stages)
+    for cell, stage in enumerate(split.stage_of):
+        if stage != schedule.stage_of(cell):
+            raise InputError(
+                f"{split.place}: chunk {cell} is on stage {stage}, but {schedule.title} runs it on stage "
+                f"{schedule.stage_of(cell)}. List the chunks in model order, and give the plan's --schedule."
+            )
+    return schedule

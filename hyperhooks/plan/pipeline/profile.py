@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, Field
 
-from hyperhooks.files import InputError, nearest, validate
+from hyperhooks.files import InputError, nearest
 from hyperhooks.plan.pipeline.fields import Amount, Count, folded_keys
+from hyperhooks.validation import validate
 
 MAX_LAYERS = 10_000
 MAX_GROUPS = 512
@@ -99,11 +100,6 @@ class _Entry(BaseModel):
     both_comm_select_coef: Amount | None = None
     recompute_coef: Amount | None = None
 
-    @field_validator("type", mode="before")
-    @classmethod
-    def _any_case(cls, value: Any) -> Any:
-        return value.strip().upper() if isinstance(value, str) else value
-
     def backward(self, kind: str) -> float:
         keys = KIND_KEYS[kind]
         coefficient = getattr(self, keys.coefficient)
@@ -116,13 +112,13 @@ class _Document(BaseModel):
     use_backward_time: bool = False
 
 
-# Keys that are for the reader, and no slip of the pen.
+# Keys that only inform the reader, and get no note though they look like others.
 _LABELS = {"model_name", "memory_weights", "memory_gradients", "memory_optimizer"}
 
 
 def parse_profile(data: Any, source: str, use_backward_time: bool | None = None) -> Profile:
     """`use_backward_time` is the planner's option. Where that is not given, the profile may set it."""
-    document = validate(_Document, folded_keys(data, source), source)
+    document = validate(_Document, data, source)
     as_given = document.use_backward_time if use_backward_time is None else use_backward_time
     groups: dict[str, list[Group]] = {"HEAD": [], "BODY": [], "TAIL": []}
     notes: list[str] = []

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, Field
 
-from hyperhooks.files import InputError, read_document, suggestion, validate
+from hyperhooks.files import InputError, read_document, suggestion
 from hyperhooks.plan.pipeline.fields import Count, Positive, folded_keys
 from hyperhooks.plan.pipeline.options import MAX_CELLS
 from hyperhooks.plan.pipeline.profile import KINDS, MAX_LAYERS, Profile
+from hyperhooks.validation import validate
 
 RECOMPUTE_KEYS = ("recompute", "select_recompute", "select_comm_recompute")
 _MANUAL_KEYS = ("offset", *RECOMPUTE_KEYS, "interleave_num", "show", "file_name")
@@ -30,6 +31,8 @@ class GivenSplit:
     cells: list[list[Layer]]
     stages: int | None = None
     """Where the source says how many there are."""
+    stage_of: Sequence[int] = ()
+    """Each cell's stage, where the source names them."""
 
     def as_array(self, profile: Profile) -> np.ndarray:
         layers = [(cell, *layer) for cell, layers in enumerate(self.cells) for layer in layers]
@@ -74,7 +77,7 @@ def read_splits(given: Any, layers: int, stages: int) -> list[GivenSplit]:
     if "offset" in document:
         return [_from_offsets("given", document, source, layers, stages)]
     if "model" in document and "offset" in _nested(document, "model", "model_config"):
-        return [_from_offsets("given", _mindformers_entry(document), source, layers, stages)]
+        return [_from_mindformers(document, source, layers, stages)]
     return [
         _from_offsets(str(key), entry, f"{source}: {key}", layers, stages) for key, entry in given.items()
     ]
@@ -93,7 +96,7 @@ def _megatron_sizes(layout: str) -> list[int]:
     return [cell.count("t") for cell in plain.split("|")]
 
 
-def _plain(count: int, kind: str, place: str, group: str | None = None) -> list[Layer]:
+def _equal_layers(count: int, kind: str, place: str, group: str | None = None) -> list[Layer]:
     if count > MAX_LAYERS:
         raise InputError(f"{place}: {count:,} layers are over the limit of {MAX_LAYERS:,}.")
     return [(group, kind)] * count
@@ -105,7 +108,7 @@ class _Sizes(BaseModel):
 
 def _from_sizes(sizes: Sequence[Any], source: str) -> GivenSplit:
     counts = validate(_Sizes, {"layers": sizes}, source).layers
-    return GivenSplit("given", source, [_plain(count, "none", source) for count in counts])
+    return GivenSplit("given", source, [_equal_layers(count, "none", source) for count in counts])
 
 
 class _Layers(BaseModel):
@@ -129,11 +132,12 @@ def _from_chunks(document: Mapping[str, Any], source: str) -> GivenSplit:
         [
             layer
             for run in chunk.layers
-            for layer in _plain(run.count, run.recompute.lower(), source, run.group)
+            for layer in _equal_layers(run.count, run.recompute.lower(), source, run.group)
         ]
         for chunk in chunks
     ]
-    return GivenSplit("given", source, cells, len({chunk.stage for chunk in chunks}))
+    stage_of = [chunk.stage for chunk in chunks]
+    return GivenSplit("given", source, cells, len(set(stage_of)), stage_of)
 
 
 def _nested(data: Any, *keys: str) -> Mapping[str, Any]:
@@ -142,10 +146,16 @@ def _nested(data: Any, *keys: str) -> Mapping[str, Any]:
     return data if isinstance(data, Mapping) else {}
 
 
-def _mindformers_entry(document: Mapping[str, Any]) -> dict[str, Any]:
+class _Parallel(BaseModel):
+    pipeline_stage: Positive | None = Field(None, le=MAX_CELLS)
+
+
+def _from_mindformers(document: Mapping[str, Any], source: str, layers: int, stages: int) -> GivenSplit:
     model, recompute = _nested(document, "model", "model_config"), _nested(document, "recompute_config")
     entry = {key: recompute.get(key) for key in RECOMPUTE_KEYS}
-    return entry | {"offset": model["offset"], "interleave_num": model.get("pp_interleave_num")}
+    entry |= {"offset": model["offset"], "interleave_num": model.get("pp_interleave_num")}
+    stated = validate(_Parallel, _nested(document, "parallel_config"), source).pipeline_stage
+    return _from_offsets("given", entry, source, layers, stated or stages)
 
 
 def _from_offsets(label: str, raw: Any, place: str, layers: int, stages: int) -> GivenSplit:

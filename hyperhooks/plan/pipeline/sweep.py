@@ -14,7 +14,7 @@ MAX_SWEEP = 256
 
 
 def ranked(plans: Sequence[Plan]) -> tuple[Plan, ...]:
-    """Those that fit by their device time, then the others by the memory that they need."""
+    """Those that fit come first. Each ranks by its device time or, with no split, by the memory it needs."""
 
     def rank(plan: Plan) -> tuple[bool, float]:
         return not plan.fits, plan.smallest_limit or plan.device_time or 0.0

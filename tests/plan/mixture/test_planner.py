@@ -162,3 +162,9 @@ def test_the_command_takes_a_file_as_windows_saves_it_and_never_imports_torch(tm
     assert "1,400 steps" in done.stdout
     assert "--data-path" in done.stdout
     assert " torch" not in done.stderr
+
+
+def test_the_file_may_lie_in_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "mixture.yaml").write_text("tasks: {a: {batches: 7}}")
+    assert plan_mixture("~/mixture.yaml").steps == 7

@@ -7,6 +7,7 @@ import yaml
 from pipelines import CASES, group, profile, sizes
 from support import needs_shared
 
+from hyperhooks.files import InputError
 from hyperhooks.plan.pipeline import ModuleNames, export, plan_pipeline
 
 ALL_KINDS = profile(group(memory_select_rec=40, memory_select_comm=30, memory_both_comm_select=20))
@@ -107,3 +108,22 @@ def test_the_peers_manual_file_has_each_plan_scored():
     found = [(each.label, each.schedule.interleave, each.status) for each in plan.evaluated]
     assert found == [("manual1", 3, "over_limit"), ("manual2", 1, "over_limit")]
     assert sizes(plan.evaluated[1])[:5] == [7, 7, 7, 7, 5]
+
+
+def test_a_scaled_profile_numbers_its_layers_from_the_first_measured_one():
+    document = profile(group(count=2, modules=["1", "2"]))
+    document["layers_description"][0]["modules"] = ["0"]
+    modules = json.loads(export(plan_of([2, 2], document, layers=4), "torch").text)["modules"]
+    assert modules == [["0", "1", "2"], ["3", "4"]]
+
+
+def test_a_plan_is_not_scored_with_its_chunks_on_other_stages():
+    plan = plan_of([1, 3, 3, 1], schedule="dualpipev")
+    assert plan_of(plan.to_json(), schedule="dualpipev").peak_memory == plan.peak_memory
+    with pytest.raises(InputError, match=r"chunk 2 is on stage 1.*--schedule"):
+        plan_of(plan.to_json())
+
+
+def test_a_mindformers_file_without_lists_still_gives_its_stages():
+    config = {"model": {"model_config": {"offset": 0}}, "parallel_config": {"pipeline_stage": 8}}
+    assert sizes(plan_of(config, stages=None)) == [1] * 8

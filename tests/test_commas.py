@@ -5,8 +5,9 @@ from scripts import run_python, write_script
 
 import hyperhooks
 from hyperhooks.config import Ranges
-from hyperhooks.files import read_document, validate
+from hyperhooks.files import read_document
 from hyperhooks.plan.mixture.spec import Mixture
+from hyperhooks.validation import validate
 from hyperhooks.wiring.settings import load_settings
 
 AMBIGUOUS = "thousands separators"
@@ -89,3 +90,36 @@ def test_names(tmp_path):
 def test_the_switch(value, on, tmp_path):
     source = "import sys, torch; print('hyperhooks.wiring.session' in sys.modules)"
     assert run_python(write_script(tmp_path, source), folder=tmp_path, hyperhooks=value).final == str(on)
+
+
+def test_steps_may_overlap_and_come_in_any_order():
+    ranges = Ranges.parse("20-, 3-4, 0-9, 12, 30")
+    assert str(ranges) == "0-9,12,20-"
+    assert [step for step in range(-1, 23) if step not in ranges] == [-1, 10, 11, *range(13, 20)]
+
+
+def test_one_entry_reads_as_it_would_in_a_list():
+    entry = {"Code": "no-gradient", "Severity": "Info", "names": "a, b"}
+    [rule] = load_settings({"findings": entry}).findings
+    assert (rule.code, rule.severity, rule.names) == ("no-gradient", "info", ["a", "b"])
+
+
+def test_names_that_look_like_numbers_or_dates(tmp_path):
+    text = "names: [0, 2]\ngradients: 4\ntolerances: {1.10: 1e-3}\nbench_path: 2024-05-01"
+    settings = load_settings(typed(text, "yaml", tmp_path))
+    assert (settings.names, settings.gradients, settings.tolerances) == (["0", "2"], ["4"], {"1.10": 1e-3})
+    assert settings.bench_path.name == "2024-05-01"
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("strict: warn", "strict: expected true, false, error or warning"),
+        ("names: [1.10]", "may need quotes"),
+        ("names: [*.attn]", "quotes around a glob"),
+        ("dir: a\n---\ndir: b", "expected a single document"),
+    ],
+)
+def test_a_slip_is_named(text, cause, tmp_path):
+    with pytest.raises(hyperhooks.InputError, match=cause):
+        load_settings(typed(text, "yaml", tmp_path))

@@ -46,7 +46,7 @@ def _has_grouped_items(text: str) -> bool:
     return bool(items[1:] and grouped) and all(map(_GROUPED.fullmatch, grouped))
 
 
-def items_of(text: str, are_sizes: bool = False) -> list[str]:
+def split_items(text: str, are_sizes: bool = False) -> list[str]:
     """`a, b` is two items, and `1,000` is one. A glob's `[a,b]` stays whole.
 
     `10,100` is two steps or ranks, since lists of those are written so. As sizes it could be either.
