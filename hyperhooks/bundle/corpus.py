@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from hyperhooks.bundle import codes
-from hyperhooks.bundle.file import FETCH_AGAIN, BadFile, File
+from hyperhooks.bundle.file import BadFile, File
 from hyperhooks.bundle.options import Options
 from hyperhooks.bundle.result import Unchecked, some
 from hyperhooks.findings import Finding
@@ -36,9 +36,7 @@ def check_corpus(options: Options, rows: int | None) -> Iterator[Finding]:
             yield from _out_of_range(file, corpus, columns, rows)
     except (pa.ArrowException, OSError, UnicodeError) as error:
         cause = str(error).replace(str(file.path), file.label).partition("\n")[0]
-        raise BadFile(
-            codes.UNREADABLE, file, f"is a damaged Parquet file: {cause:.200}", FETCH_AGAIN
-        ) from None
+        raise BadFile(codes.UNREADABLE, file, f"is a damaged Parquet file: {cause:.200}") from None
 
 
 def _has_magic(stream: BinaryIO, size: int) -> bool:

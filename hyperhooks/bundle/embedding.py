@@ -111,7 +111,7 @@ class Embedding:
             )
 
     def _never_embedded(self, token: str, vocabulary: Vocabulary) -> bool:
-        if token == "<image_soft_token>":  # Gemma 3's text models share a tokenizer with those that see
+        if token == "<image_soft_token>":  # Gemma 3's text models share their vision models' tokenizer
             return True
         if token == "<mask>" and self.config.get("is_encoder_decoder"):  # BART's summarizers dropped its row
             return True

@@ -86,8 +86,11 @@ class _Bundle:
         self.vocabulary = read_vocabulary(self.folder)
         if self.vocabulary is None:
             raise Unchecked(_NO_TOKENIZER)
-        if self.vocabulary.exact:
-            yield from self.vocabulary.check_files_agree()
+        if not self.vocabulary.exact:
+            raise Unchecked(
+                f"{self.vocabulary.source} opens, but only tokenizer.json would tell the final ids"
+            )
+        yield from self.vocabulary.check_files_agree()
 
     def check_size(self, embedding: Embedding) -> Iterator[Finding]:
         if self.vocabulary is None:

@@ -49,7 +49,7 @@ class BundleReport:
     @property
     def warnings(self) -> dict[str, int]:
         """The same for warnings."""
-        always = NO_PROVENANCE.slug  # geniml's check script lists it there
+        always = NO_PROVENANCE.slug  # an info, but geniml's check script counts it among the warnings
         return _counts(
             each for each in self.findings if each.severity is Severity.WARNING or each.code == always
         )

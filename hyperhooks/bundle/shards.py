@@ -40,11 +40,13 @@ class Weights:
         except OSError as error:
             raise BadFile(codes.UNREADABLE, folder, f"cannot be listed: {error.strerror}.") from None
         self._usual = _ADAPTER if is_adapter else _MODEL
+        self._opened: set[str] = set()
 
     def check(self) -> Iterator[Finding]:
         # A shard stands for its index, which has to be there too.
-        found = [_SHARD.sub(rf"\1\2{_INDEX}", name) for name in self._names if _WEIGHTS.fullmatch(name)]
-        names = list(dict.fromkeys([name for name in self._usual if name in found] + found))
+        found = {name: _SHARD.sub(rf"\1\2{_INDEX}", name) for name in self._names if _WEIGHTS.fullmatch(name)}
+        usual = [name for name in self._usual if name in found.values()]
+        names = list(dict.fromkeys([*usual, *found.values()]))
         if not names:
             if others := [name for name in self._names if name.endswith(_OTHER_FORMATS)]:
                 raise Unchecked(f"no weights in a format that is read here, only {some(others)}")
@@ -56,7 +58,8 @@ class Weights:
         shapes, findings = self._read(names[0])
         self.shapes = {} if findings else shapes
         yield from findings
-        for spare in names[1:]:
+        indexed = {found.get(shard) for shard in self._opened}  # an index may give its shards any names
+        for spare in [name for name in names[1:] if name not in indexed]:
             yield from map(_of_a_spare_file, self._read(spare)[1])
         yield from self._other_pickles()
 
@@ -74,6 +77,7 @@ class Weights:
             contents = self._index(name) if name.endswith(_INDEX) else {name: []}
         except BadFile as error:
             return {}, [error.finding]
+        self._opened.update(contents)
         for shard, listed in contents.items():
             try:
                 shapes |= _shard(self.folder / shard, listed)

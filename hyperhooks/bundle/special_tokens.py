@@ -34,6 +34,8 @@ def check_special_tokens(
         elif all(ids[0] < rows for ids in _tokenizer_ids(key.removesuffix("_token_id"), vocabulary).values()):
             # A tokenizer's id without a row is the size check's finding.
             yield from _disagreement(key, stated, vocabulary, configs)
+    if vocabulary is None or not vocabulary.exact:
+        raise Unchecked("the configs' ids are in range, but the tokenizer's are unknown")
 
 
 def _listed(value: Any) -> list[Any]:

@@ -159,6 +159,22 @@ def test_the_index_must_be_there_and_stay_inside(model):
     assert alarms(model) == ["missing-file"]
 
 
+def test_an_index_may_give_its_shards_any_names(model):
+    for shard in list(model.glob("model-*")):
+        shard.rename(model / shard.name.replace("model-", "model.safetensors-"))
+    index = model / "model.safetensors.index.json"
+    write(index, index.read_text().replace('"model-', '"model.safetensors-'))
+    assert check_bundle(model).findings == []
+
+
+def test_ids_that_a_bare_sentencepiece_model_leaves_open_do_not_count_as_checked(model):
+    (model / "tokenizer.json").unlink()
+    write(model / "tokenizer.model", b"\n\x03\n\x01a\x12\x00")
+    report = check_bundle(model)
+    skipped = {check.name for check in report.checks if check.status == "skipped"}
+    assert report.ok and {"tokenizer-files", "tokenizer-size", "special-tokens"} <= skipped
+
+
 def test_spare_weights_matter_only_if_unsafe(model):
     write(model / "pytorch_model.bin", POINTER)
     torch.save(torch.nn.ReLU(), model / "training_args.bin")
