@@ -24,6 +24,19 @@ _TAG = "tag:yaml.org,2002:"
 # YAML 1.1 takes 1e-3 for text, 010 for eight, 1:30 for ninety and a folder named 2024-05-01 for a date.
 _EXPONENT = re.compile(r"[-+]?([0-9][0-9_]*(\.[0-9]*)?|\.[0-9]+)[eE][-+]?[0-9]+")
 _TEXT = re.compile(r"[-+]?(0[0-9_]+|[0-9][0-9_]*:[0-9:._]+)|[0-9]{4}-[0-9].*")
+# What text that was typed or pasted often has, where a parser's own message does not tell.
+_SLIPS = {
+    r"(?m)^```": "Remove the ``` lines.",
+    "\N{NO-BREAK SPACE}": "Replace the no-break spaces, which come with pasted text, by plain ones.",
+}
+_YAML_SLIPS = _SLIPS | {
+    r"(?m)^ *\t": "Indent with spaces, not tabs.",
+    r"[\s\[,]\*\w*[.*?/]": "Put quotes around a glob that starts with *.",
+}
+_JSON_SLIPS = _SLIPS | {
+    r",\s*[\]}]": "JSON allows no comma after the last item.",
+    r"(?m)(^|[ ,])(//|/\*|#)": "JSON allows no comments.",
+}
 
 
 class InputError(ValueError):
@@ -74,6 +87,10 @@ def read_document(path: str | os.PathLike[str], max_bytes: int = MAX_BYTES) -> A
     return data
 
 
+def _hints(text: str, slips: dict[str, str]) -> str:
+    return "".join(f" {advice}" for pattern, advice in slips.items() if re.search(pattern, text))
+
+
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     data: dict[str, Any] = {}
     for key, value in pairs:
@@ -87,7 +104,8 @@ def _parse_json(text: str) -> Any:
     try:
         return json.loads(text, object_pairs_hook=_unique)
     except json.JSONDecodeError as error:
-        raise ValueError(f"line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}.") from None
+        place = f"line {error.lineno}, column {error.colno}"
+        raise ValueError(f"{place}: not valid JSON: {error.msg}.{_hints(text, _JSON_SLIPS)}") from None
 
 
 def _parse_toml(text: str) -> Any:
@@ -103,7 +121,7 @@ def _parse_toml(text: str) -> Any:
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise ValueError(f"not valid TOML: {error}.") from None
+        raise ValueError(f"not valid TOML: {error}.{_hints(text, _SLIPS)}") from None
 
 
 @cache
@@ -138,9 +156,7 @@ def _parse_yaml(text: str) -> Any:
         mark = error.problem_mark
         place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
         cause = ", ".join(filter(None, (error.context, error.problem)))
-        hint = " Indent with spaces, not tabs." if re.search(r"(?m)^ *\t", text) else ""
-        hint += " Put quotes around a glob that starts with *." if "alias" in cause else ""
-        raise ValueError(f"{place}not valid YAML: {cause}.{hint}") from None
+        raise ValueError(f"{place}not valid YAML: {cause}.{_hints(text, _YAML_SLIPS)}") from None
     except (yaml.YAMLError, LookupError, AttributeError, TypeError) as error:  # also a tag on a bad value
         raise ValueError(f"not valid YAML: {' '.join(str(error).split())}.") from None
 
