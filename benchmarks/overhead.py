@@ -31,7 +31,14 @@ from typing import Any, NamedTuple
 
 NO_RULES, AFTER_A_NAN, PADDED_STATS = "1, no rules", "1, after a NaN", "stats, padded"
 OURS = ("1", NO_RULES, "stats", "ops", AFTER_A_NAN, PADDED_STATS)
-PEERS = ("hand-written hooks", "DebugUnderflowOverflow", "detect_anomaly", "msprobe L0", "msprobe L1")
+PEERS = (
+    "hand-written hooks",
+    "an empty dispatch mode",
+    "DebugUnderflowOverflow",
+    "detect_anomaly",
+    "msprobe L0",
+    "msprobe L1",
+)
 
 
 @dataclass(frozen=True)
@@ -67,12 +74,25 @@ def hand_written_hooks(model: Any) -> None:
         module.register_forward_hook(measure)
 
 
+def empty_dispatch_mode() -> Callable[[], Any]:
+    """The floor for recording every operator: torch hands each one to Python, which only runs it."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Empty(TorchDispatchMode):
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return func(*args, **(kwargs or {}))
+
+    return Empty
+
+
 def peer_window(variant: str, model: Any, folder: str) -> Callable[[], Any]:
     """Start a peer, and give the context that it needs around forward and backward."""
     import torch
 
     if variant == "hand-written hooks":
         hand_written_hooks(model)
+    elif variant == "an empty dispatch mode":
+        return empty_dispatch_mode()
     elif variant == "DebugUnderflowOverflow":
         from transformers.debug_utils import DebugUnderflowOverflow
 

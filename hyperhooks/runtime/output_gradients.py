@@ -16,7 +16,7 @@ from hyperhooks._torch import Unavailable
 from hyperhooks._torch.autograd import next_node_number, node_number
 from hyperhooks._torch.lookup import is_available
 from hyperhooks._torch.tensors import base_of
-from hyperhooks._torch.tracing import is_compiling, transparent
+from hyperhooks._torch.tracing import is_compiling, is_dynamo_tracing, transparent
 from hyperhooks.events import Call, OutputGradient, Root
 from hyperhooks.events.loop import RECOMPUTE, REPLAY, TRAIN
 from hyperhooks.runtime.host import Host
@@ -25,6 +25,7 @@ from hyperhooks.runtime.visit import Visit
 from hyperhooks.tensors.nested import flatten
 
 _MOST_ROOT_OUTPUTS = 64
+_NUMBERS_NODES = is_available(next_node_number)
 
 
 @dataclass(slots=True)
@@ -41,7 +42,7 @@ class _Listener:
 
     @transparent
     def __call__(self, gradients: Sequence[Tensor | None]) -> None:
-        if is_compiling() or self.heard or (gradient := gradients[self.number]) is None:
+        if is_dynamo_tracing() or self.heard or (gradient := gradients[self.number]) is None:
             return
         owner = self.owner
         with owner.one_at_a_time:
@@ -114,7 +115,7 @@ class OutputGradients:
 
 def _is_made_since(node: Any, first_node: int) -> bool:
     try:
-        return is_available(next_node_number) and node_number(node) >= first_node
+        return _NUMBERS_NODES and node_number(node) >= first_node
     except Unavailable:
         return False
 
