@@ -12,10 +12,10 @@ from torch.optim import Optimizer
 
 from hyperhooks.experiments.lab.baseline import Baseline
 from hyperhooks.experiments.lab.graph import MOVES
+from hyperhooks.experiments.lab.laboratory import Blind, Lab, Skip
 from hyperhooks.experiments.lab.narrowing import at
-from hyperhooks.experiments.lab.recorder import Tape
 from hyperhooks.experiments.lab.scores import BY_CLASS, BY_DISTANCE
-from hyperhooks.experiments.lab.setup import Blind, Lab, Skip
+from hyperhooks.experiments.lab.tape import Tape
 from hyperhooks.findings import Code, Finding, Severity
 
 BOUNDED = Code(

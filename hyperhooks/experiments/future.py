@@ -5,12 +5,13 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from hyperhooks.experiments.lab.baseline import Baseline, changed_at
+from hyperhooks.experiments.lab.baseline import Baseline
+from hyperhooks.experiments.lab.laboratory import Blind, Lab, Skip
 from hyperhooks.experiments.lab.narrowing import at, crossing
-from hyperhooks.experiments.lab.recorder import Tape
+from hyperhooks.experiments.lab.numbers import changed_at
 from hyperhooks.experiments.lab.replay import Changes
 from hyperhooks.experiments.lab.sequences import Shift, shifts_of
-from hyperhooks.experiments.lab.setup import Blind, Lab, Skip
+from hyperhooks.experiments.lab.tape import Tape
 from hyperhooks.findings import Code, Finding, Severity
 
 SEES_THE_FUTURE = Code(
@@ -44,18 +45,12 @@ def _changes(shift: Shift, cuts: Tensor) -> Changes:
     later = torch.arange(inputs.shape[1]) >= cuts[:, None]
     if shift.source.is_float:
         return {shift.source.key: changed_at(shift.spread(later))}
-    trained = torch.zeros_like(later)
-    trained[shift.rows[_is_input(shift)], shift.positions[_is_input(shift)]] = True
-    return {shift.source.key: changed_at(shift.spread(later & trained), inputs[trained])}
-
-
-def _is_input(shift: Shift) -> Tensor:
-    return (shift.positions >= 0) & (shift.positions < shift.by_row.shape[1])
+    return {shift.source.key: changed_at(shift.spread(later & shift.trained), inputs[shift.trained])}
 
 
 def _leaking_cut(base: Baseline, shift: Shift) -> int | None:
     """Each row is cut at another place, since a leak may stay within a block or a window."""
-    inputs, judged = shift.by_row, _is_input(shift)
+    inputs, judged = shift.by_row, shift.targets_in_source
     if not shift.source.is_float:
         # A position in left padding has nothing to attend to, and some kernels then give it everything.
         padding = (inputs == inputs[:, :1]).reshape(*inputs.shape[:2], -1).all(2).long().cumprod(1).bool()

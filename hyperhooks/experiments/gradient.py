@@ -11,13 +11,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from hyperhooks.experiments.lab.baseline import typical_size
 from hyperhooks.experiments.lab.derivatives import Outcome, try_backward
 from hyperhooks.experiments.lab.graph import Op, Value, ancestors
+from hyperhooks.experiments.lab.laboratory import Blind, Conditions, Lab, Skip
 from hyperhooks.experiments.lab.narrowing import at
-from hyperhooks.experiments.lab.recorder import Tape
+from hyperhooks.experiments.lab.numbers import typical_size
 from hyperhooks.experiments.lab.replay import Run
-from hyperhooks.experiments.lab.setup import Blind, Conditions, Lab, Skip
+from hyperhooks.experiments.lab.tape import Tape
 from hyperhooks.findings import Code, Finding, Severity
 
 WRONG_BACKWARD = Code(
@@ -49,9 +49,8 @@ def _try(lab: Lab, tape: Tape, op: Op) -> tuple[Outcome, float]:
 
 def _finding(op: Op, outcome: Outcome, error: float) -> Finding | None:
     if outcome is Outcome.WRONG:
-        backward = getattr(
-            getattr(getattr(op.function, "__self__", None), "backward", None), "__code__", None
-        )
+        function_class = getattr(op.function, "__self__", None)
+        backward = getattr(getattr(function_class, "backward", None), "__code__", None)
         written = f" Its backward starts at line {backward.co_firstlineno}." if backward else ""
         return WRONG_BACKWARD.finding(
             f"The backward of {op} is {error:.0%} off the finite differences of its forward.{written}",
@@ -84,7 +83,7 @@ def _judge_pass(lab: Lab, tape: Tape, graph: Run, untried: list[Op]) -> list[Fin
         message = f"The gradient is {error:.0%} off finite differences, as it is stopped or changed by {cut}."
         return [ESTIMATED.finding(message, **at(cut))]
     if untried:
-        raise Blind(f"{untried[0]} {Outcome.UNKNOWN.value.removeprefix('it ')}")
+        raise Blind(f"{untried[0]} runs in no precision that finite differences need")
     if any(op.custom for op in graph.path_ops):
         return []  # each has been tried by itself, and may round to float32 inside
     # Everything before the fault has a wrong gradient, so the last such value is where it enters.
@@ -156,7 +155,6 @@ def _first_cut(run: Run) -> Op | None:
         floats = [value for value in op.outputs.values() if value.is_float]
         is_stopped = op in on_path and floats and not any(value.needs_grad for value in floats)
         leaves = op.name in _LEAVE_AUTOGRAD and (op.name != "float" or not op.outputs)
-        is_shape_only = op.name.endswith("_like") or op.name.startswith("new_")
-        if (is_stopped or leaves) and not is_shape_only and any(v.needs_grad for v in op.inputs):
+        if (is_stopped or leaves) and not op.takes_only_shape and any(v.needs_grad for v in op.inputs):
             return op
     return None

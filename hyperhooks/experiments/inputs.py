@@ -6,11 +6,12 @@ from collections.abc import Iterator
 
 import torch
 
-from hyperhooks.experiments.lab.baseline import Baseline, changed_at
+from hyperhooks.experiments.lab.baseline import Baseline
 from hyperhooks.experiments.lab.graph import MOVES, Op, Value, ancestors
-from hyperhooks.experiments.lab.recorder import Tape, argument_names
+from hyperhooks.experiments.lab.laboratory import Lab, Skip
+from hyperhooks.experiments.lab.numbers import changed_at
 from hyperhooks.experiments.lab.replay import Run
-from hyperhooks.experiments.lab.setup import Lab, Skip
+from hyperhooks.experiments.lab.tape import Tape, argument_names
 from hyperhooks.findings import Code, Finding, Severity
 
 INPUT_IGNORED = Code(
@@ -38,10 +39,9 @@ def _read_by_loss(tape: Tape, run: Run) -> set[Value]:
     read = set(run.path[-1:])
     for value in reversed(run.path):
         if value in read and value.op:
-            takes_only_shape = value.op.name.endswith("_like") or value.op.name.startswith("new_")
             # A time step is not read by making the noisy input. Labels are read through their shifted copy.
             is_other_field = value in tape.fields and value.op.name not in MOVES
-            read.update(() if takes_only_shape or is_other_field else value.inputs)
+            read.update(() if value.op.takes_only_shape or is_other_field else value.inputs)
     return read
 
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from hyperhooks.experiments.lab.baseline import Baseline, changed_at
+from hyperhooks.experiments.lab.baseline import Baseline
 from hyperhooks.experiments.lab.graph import Op, Value
+from hyperhooks.experiments.lab.laboratory import Blind, Lab, Skip
 from hyperhooks.experiments.lab.masks import Padding, paddings_of, real_places
 from hyperhooks.experiments.lab.narrowing import Crossing, at, crossing
-from hyperhooks.experiments.lab.recorder import Tape
+from hyperhooks.experiments.lab.numbers import changed_at
 from hyperhooks.experiments.lab.replay import Changes
-from hyperhooks.experiments.lab.setup import Blind, Lab, Skip
+from hyperhooks.experiments.lab.tape import Tape
 from hyperhooks.experiments.lab.trimming import where_length_counts
 from hyperhooks.findings import Code, Finding, Severity
 
@@ -56,7 +57,7 @@ def _finding(padding: Padding, op: Op, change: str, is_routed: bool) -> Finding:
 
 def _entry_of_values(base: Baseline, padding: Padding, row: int) -> Crossing | None:
     flags = padding.padded & (torch.arange(len(padding.padded)) == row)[:, None]
-    content = padding.content.tensor
+    content = padding.source.tensor
     real = content[~padding.spread(padding.padded).to(content.device).expand_as(content)]
     changes: Changes = {padding.key: changed_at(padding.spread(flags), real)}
     for _ in range(_MOST_CONVOLUTIONS):

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import torch
 
-from hyperhooks.experiments.lab.baseline import Baseline, sample
+from hyperhooks.experiments.lab.baseline import Baseline
 from hyperhooks.experiments.lab.graph import Op
-from hyperhooks.experiments.lab.narrowing import at, gap, usual_gap
-from hyperhooks.experiments.lab.recorder import Tape
+from hyperhooks.experiments.lab.laboratory import Blind, Conditions, Lab
+from hyperhooks.experiments.lab.narrowing import at
+from hyperhooks.experiments.lab.numbers import gap, sample, usual_gap
 from hyperhooks.experiments.lab.replay import Run
-from hyperhooks.experiments.lab.setup import Blind, Conditions, Lab
+from hyperhooks.experiments.lab.tape import Tape
 from hyperhooks.findings import Code, Finding, Severity
 
 PRECISION_TOO_LOW = Code(
@@ -62,7 +63,6 @@ def _largest_jump(low: Run, high: Run) -> tuple[Op | None, float]:
         errors[value] = gap(a, b)
         if errors[value] > 0.05:
             rounding = torch.finfo(value.dtype).eps / 4 if value.dtype.is_floating_point else float("inf")
-            return value.op, errors[value] / max(
-                rounding, *(errors.get(item, 0.0) for item in value.inputs), 0
-            )
+            inherited = [errors.get(item, 0.0) for item in value.inputs]
+            return value.op, errors[value] / max([rounding, *inherited])
     return None, 0.0

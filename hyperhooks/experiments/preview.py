@@ -14,6 +14,7 @@ from hyperhooks.experiments.lab.graph import Value
 from hyperhooks.experiments.lab.masks import paddings_of
 from hyperhooks.experiments.lab.sequences import shifts_of
 from hyperhooks.findings import printable
+from hyperhooks.tensors.unwrap import dtype_name
 
 _ROWS, _WIDTH, _MOST_FIELDS = 3, 300, 12
 
@@ -32,7 +33,7 @@ def preview(base: Baseline, tokenizer: Any = None) -> str:
 
 
 def _summary(tensor: Tensor) -> str:
-    layout = f"{list(tensor.shape)} {str(tensor.dtype).removeprefix('torch.')}"
+    layout = f"{list(tensor.shape)} {dtype_name(tensor.dtype)}"
     if not tensor.numel() or tensor.is_complex():
         return layout
     values = tensor.double()
@@ -47,14 +48,13 @@ def _summary(tensor: Tensor) -> str:
 def _text_lines(base: Baseline, value: Value, name: str, tokenizer: Any) -> Iterator[str]:
     ids = value.tensor.cpu()
     shifts = [shift for shift in shifts_of(base) if shift.source.shape == value.shape]
-    paddings = [padding for padding in paddings_of(base) if padding.content.shape == value.shape]
-    ids = ids.T if 0 in [*(it.axis for it in shifts), *(it.axis for it in paddings)] else ids
+    paddings = [padding for padding in paddings_of(base) if padding.source.shape == value.shape]
+    ids = ids.T if any(it.axis == 0 for it in [*shifts, *paddings]) else ids
     padded = paddings[0].padded if paddings else torch.zeros_like(ids, dtype=torch.bool)
     by_position = (flags for flags in base.counted.values() if len(flags) == ids.numel() and not shifts)
     trained = next(by_position, torch.zeros(ids.numel(), dtype=torch.bool)).view(ids.shape).clone()
     for shift in [shift for shift in shifts if torch.equal(shift.by_row, ids)]:
-        inside = (shift.positions >= 0) & (shift.positions < ids.shape[1])
-        trained[shift.rows[inside], shift.positions[inside]] = True
+        trained |= shift.trained
     shares = [f"{padded.double().mean():.0%} padding"]
     shares += [f"{trained.double().mean():.0%} trained, shown in «»"] if trained.any() else []
     ends = [getattr(tokenizer, f"{kind}_token_id", None) for kind in ("eos", "sep")]

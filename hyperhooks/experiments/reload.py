@@ -8,13 +8,14 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from hyperhooks._torch.modules import buffer_table, non_persistent_buffers
-from hyperhooks.experiments.lab.baseline import Baseline, sample
+from hyperhooks.experiments.lab.baseline import Baseline
 from hyperhooks.experiments.lab.graph import Op
+from hyperhooks.experiments.lab.laboratory import Lab
 from hyperhooks.experiments.lab.narrowing import at, first_difference
-from hyperhooks.experiments.lab.recorder import Tape
+from hyperhooks.experiments.lab.numbers import sample
 from hyperhooks.experiments.lab.replay import Run
-from hyperhooks.experiments.lab.setup import Lab
 from hyperhooks.experiments.lab.state import Slot
+from hyperhooks.experiments.lab.tape import Tape
 from hyperhooks.findings import Code, Finding, Severity
 
 STATE_NOT_SAVED = Code(
@@ -106,9 +107,8 @@ def _address(item: Any) -> int:
 def _is_missing(base: Baseline, slot: Slot, held: set[int]) -> bool:
     """What is put there anew for each sample, such as an RNN's state, belongs to the batch."""
     tensors, first = base.lab.state.tensors(slot), base.lab.start.tensors(slot)
-    is_replaced = [*map(id, tensors)] != [*map(id, first)] or slot in base.tape.after.differences(
-        base.tape.before
-    )
+    written_by_pass = base.tape.after.differences(base.tape.before)
+    is_replaced = [*map(id, tensors)] != [*map(id, first)] or slot in written_by_pass
     if is_replaced and any(base.has_rows(tensor) for tensor in tensors):
         return False
     return not (tensors and all(_address(tensor) in held for tensor in tensors))

@@ -19,8 +19,8 @@ from hyperhooks.experiments import (
     twice,
     uncompile,
 )
-from hyperhooks.experiments.lab.recorder import Tape
-from hyperhooks.experiments.lab.setup import Blind, Lab, Skip
+from hyperhooks.experiments.lab.laboratory import Blind, Lab, Skip
+from hyperhooks.experiments.lab.tape import Tape
 from hyperhooks.findings import Check, Finding, Lapse, Status
 
 Experiment = Callable[[Lab, Tape], list[Finding]]

@@ -7,14 +7,15 @@ import math
 import torch
 from torch import Tensor
 
-from hyperhooks.experiments.lab.baseline import Baseline, changed_at
+from hyperhooks.experiments.lab.baseline import Baseline
 from hyperhooks.experiments.lab.graph import RESHAPES, Op, Value, ancestors
+from hyperhooks.experiments.lab.laboratory import Lab, Skip
 from hyperhooks.experiments.lab.masks import paddings_of
 from hyperhooks.experiments.lab.narrowing import Crossing, at, crossing
-from hyperhooks.experiments.lab.recorder import Tape
+from hyperhooks.experiments.lab.numbers import changed_at
 from hyperhooks.experiments.lab.replay import Changes
 from hyperhooks.experiments.lab.sequences import shifts_of
-from hyperhooks.experiments.lab.setup import Lab, Skip
+from hyperhooks.experiments.lab.tape import Tape
 from hyperhooks.findings import Code, Finding, Severity
 
 SAMPLES_MIXED = Code(
@@ -25,17 +26,8 @@ SAMPLES_MIXED = Code(
 )
 _BY_INDEX = ("getitem", "index", "scatter", "gather", "embedding", "take", "segment")
 _ALONG_A_SEQUENCE = (
-    "rnn",
-    "lstm",
-    "gru",
-    "attention",
-    "conv",
-    "matmul",
-    "mm",
-    "einsum",
-    "cdist",
-    "cum",
-    "add",
+    *("rnn", "lstm", "gru", "attention", "conv"),
+    *("matmul", "mm", "einsum", "cdist", "cum", "add"),
 )
 _REORDER = ("getitem", "index_select", "gather")
 _MOST_CONTENTS = 2
@@ -50,7 +42,11 @@ def run(lab: Lab, tape: Tape) -> list[Finding]:
 
 
 def _judge(base: Baseline, content: Value) -> list[Finding] | None:
-    """Where it is not known which axis counts the samples, one that is kept apart is enough."""
+    """Change one sample, then all the others, and look for outputs that move both times.
+
+    Where it is not known which axis counts the samples, one that is kept apart is enough. None if no axis
+    could be tried.
+    """
     axes, is_known = _possible_axes(base, content)
     mixed = []
     for axis in axes:
@@ -58,11 +54,17 @@ def _judge(base: Baseline, content: Value) -> list[Finding] | None:
         one = torch.arange(size) == size // 2
         changes = _changes(base, content, axis, one)
         own, others = base.run(changes), base.run(_changes(base, content, axis, ~one))
-        flags = [(output, base.moved(own, output), base.moved(others, output)) for output in base.outputs]
-        reached = [(output, a, b) for output, a, b in flags if a is not None and b is not None and a.any()]
-        shared = [it for it, a, b in reached if (a & b).any() or _is_scattered(a, content.shape, size)]
+        reached, shared = {}, []
+        for output in base.outputs:
+            by_own, by_others = base.moved(own, output), base.moved(others, output)
+            if by_own is not None and by_others is not None and by_own.any():
+                reached[output] = by_own
+                if (by_own & by_others).any() or _is_scattered(by_own, content.shape, size):
+                    shared.append(output)
         if reached and not shared:
-            misplaced = [it for it, a, _ in reached if _is_misplaced(base, it, a, one)]
+            misplaced = [
+                output for output, moved in reached.items() if _is_misplaced(base, output, moved, one)
+            ]
             paths = (crossing(base, changes, output, one).path for output in misplaced[:1])
             return [_mixed(path[0].op, size) for path in paths if path[0].op]
         mixed += [(changes, output, one) for output in shared[-1:]]
@@ -77,9 +79,10 @@ def _judge(base: Baseline, content: Value) -> list[Finding] | None:
 def _possible_axes(base: Baseline, content: Value) -> tuple[list[int], bool]:
     """Those that may count the samples, and whether that is known."""
     shape = content.shape
-    sequences = [(shift.source, shift.row_axis) for shift in shifts_of(base)]
-    sequences += [(padding.content, padding.row_axis) for padding in paddings_of(base)]
-    known = [axis for value, axis in sequences if value.shape == shape and content in ancestors([value])]
+    sequences = [*shifts_of(base), *paddings_of(base)]
+    known = [
+        it.row_axis for it in sequences if it.source.shape == shape and content in ancestors([it.source])
+    ]
     known += [axis for axis in [base.lab.loading.axis_of_samples(content)] if axis is not None]
     # The last axis of floats holds features, and the second of an image its channels.
     takers = [layer for value, layer in base.entries if value is content]
@@ -175,6 +178,7 @@ def _mixed(op: Op, size: int) -> Finding:
 
 
 def _has_graph(found: Crossing, size: int) -> bool:
+    """Whether indices, a sparse tensor or an adjacency matrix link the samples on the way."""
     for place, value in enumerate(found.path):
         name = value.op.name if value.op else ""
         for other in [item for item in value.inputs if item not in found.path and not item.is_weight]:

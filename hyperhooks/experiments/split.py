@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import torch
 
 from hyperhooks.experiments.lab.graph import Key, Op, Value
+from hyperhooks.experiments.lab.laboratory import Lab, Skip
 from hyperhooks.experiments.lab.narrowing import at
-from hyperhooks.experiments.lab.recorder import Tape
 from hyperhooks.experiments.lab.replay import Run
 from hyperhooks.experiments.lab.scores import BY_CLASS, inside_model, last_outputs
-from hyperhooks.experiments.lab.setup import Lab, Skip
+from hyperhooks.experiments.lab.tape import Tape
 from hyperhooks.findings import Code, Finding, Severity
 
 DEPENDS_ON_SPLIT = Code(

@@ -9,13 +9,14 @@ import torch
 
 from hyperhooks._torch.modules import buffer_table, non_persistent_buffers
 from hyperhooks.events.model import unwrap
-from hyperhooks.experiments.lab.baseline import Baseline, sample
+from hyperhooks.experiments.lab.baseline import Baseline
 from hyperhooks.experiments.lab.batches import why_unrelated
 from hyperhooks.experiments.lab.graph import Op
+from hyperhooks.experiments.lab.laboratory import Conditions, Lab
 from hyperhooks.experiments.lab.narrowing import at, first_difference
-from hyperhooks.experiments.lab.recorder import Tape
-from hyperhooks.experiments.lab.setup import Conditions, Lab
+from hyperhooks.experiments.lab.numbers import sample
 from hyperhooks.experiments.lab.state import State
+from hyperhooks.experiments.lab.tape import Tape
 from hyperhooks.findings import Code, Finding, Severity
 
 NOT_REPEATABLE = Code("not-repeatable", Severity.INFO)

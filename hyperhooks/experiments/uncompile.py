@@ -6,9 +6,9 @@ import torch
 
 from hyperhooks._torch.modules import parts_in
 from hyperhooks.events.model import is_compiled, unwrap
-from hyperhooks.experiments.lab.narrowing import usual_gap
-from hyperhooks.experiments.lab.recorder import Tape
-from hyperhooks.experiments.lab.setup import Blind, Conditions, Lab, Skip
+from hyperhooks.experiments.lab.laboratory import Blind, Conditions, Lab, Skip
+from hyperhooks.experiments.lab.numbers import usual_gap
+from hyperhooks.experiments.lab.tape import Tape
 from hyperhooks.findings import Code, Finding, Severity
 from hyperhooks.tensors.random_state import random_states
 

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from hyperhooks.experiments.lab.graph import MOVES, Op, Value, ancestors
-from hyperhooks.experiments.lab.recorder import Tape
+from hyperhooks.experiments.lab.laboratory import AS_TRAINED, Blind, Conditions, Lab
+from hyperhooks.experiments.lab.numbers import relative_change, sample
 from hyperhooks.experiments.lab.replay import Changes, Run
 from hyperhooks.experiments.lab.scores import Score, inside_model, last_outputs, layers_of, scores_of
-from hyperhooks.experiments.lab.setup import AS_TRAINED, Blind, Conditions, Lab
+from hyperhooks.experiments.lab.tape import Tape
 
 Result = TypeVar("Result")
 
-_SAMPLE = 4096
 _LEAST_TOLERANCE = 1e-4
 _MOST_NOISE = 0.1
 _MOST_OUTPUTS = 8
@@ -25,51 +25,16 @@ _CONDITIONS = (Conditions(False, torch.float32), Conditions(False), AS_TRAINED)
 """The best first. A fused kernel may refuse float32, and a detector returns no loss in eval mode."""
 
 
-def sample(tensor: Tensor) -> Tensor:
-    """A few thousand elements from all over it, on the host."""
-    tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-    return tensor.flatten()[:: tensor.numel() // _SAMPLE | 1].cpu().double()
-
-
-def typical_size(tensor: Tensor) -> float:
-    """The median, since masks put huge numbers among the others."""
-    sizes = sample(tensor).abs()
-    sizes = sizes[sizes.isfinite() & (sizes > 0)]
-    return float(sizes.median()) if len(sizes) else 1.0
-
-
-def relative_change(before: Tensor, after: Tensor) -> Tensor:
-    """For each element. It is 0 where the first is not finite."""
-    before, after = before.float(), after.float()
-    return (after - before).abs_().div_(before.abs() + typical_size(before)).nan_to_num_(0.0, 0.0)
-
-
-def other_values(tensor: Tensor, where: Tensor, pool: Tensor | None = None) -> Tensor:
-    """`tensor` with other values at `where`: with noise, or each id replaced by another from `pool`."""
-    where = where.to(tensor.device)
-    if tensor.is_floating_point():
-        noise = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(0), device="cpu")
-        return torch.where(where, tensor + (noise * typical_size(tensor)).to(tensor), tensor)
-    ids = (tensor if pool is None else pool.to(tensor.device)).long().unique()
-    after = torch.searchsorted(ids, tensor.long().contiguous(), right=True) % len(ids)
-    return torch.where(where, ids[after].to(tensor.dtype), tensor)
-
-
-def changed_at(where: Tensor, pool: Tensor | None = None) -> Callable[[Tensor], Tensor]:
-    return lambda tensor: other_values(tensor, where, pool)
-
-
 class Baseline:
     def __init__(self, lab: Lab, tape: Tape, conditions: Conditions) -> None:
         self.lab, self.tape, self.conditions = lab, tape, conditions
         self.recognised: dict[str, Any] = {}
         self.graph = lab.run(tape, conditions)
-        self.scores: list[Score] = scores_of(self.graph)
+        self.scores: list[Score] = scores_of(self.graph)[:_MOST_OUTPUTS]
         self.layers = layers_of(self.graph)
         self.inside = inside_model(self.graph)
         self.last_outputs = last_outputs(self.graph)[-_MOST_OUTPUTS:]
-        predictions = [score.prediction for score in self.scores[:_MOST_OUTPUTS]]
-        self.scores = self.scores[:_MOST_OUTPUTS]
+        predictions = [score.prediction for score in self.scores]
         self.outputs: list[Value] = list(
             dict.fromkeys([*predictions, *map(_unflattened, predictions), *self.last_outputs])
         )
@@ -93,14 +58,14 @@ class Baseline:
 
     @staticmethod
     def of(lab: Lab, tape: Tape) -> Baseline:
-        for conditions in () if tape in lab.baselines else _CONDITIONS:
+        """It is made once, under the best conditions in which the pass runs."""
+        for conditions in _CONDITIONS:
+            if tape in lab.baselines:
+                break
             try:
                 lab.baselines[tape] = Baseline(lab, tape, conditions)
-                break
-            except Blind:
-                raise
-            except Exception:
-                if conditions is _CONDITIONS[-1]:
+            except Exception as error:
+                if isinstance(error, Blind) or conditions is _CONDITIONS[-1]:
                     raise
         found: Baseline = lab.baselines[tape]
         return found

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from hyperhooks.experiments.lab.baseline import Baseline
-from hyperhooks.experiments.lab.graph import Value, ancestors, mapped
-from hyperhooks.experiments.lab.recorder import Tape
+from hyperhooks.experiments.lab.graph import Value, ancestors
+from hyperhooks.experiments.lab.nested import mapped
 from hyperhooks.experiments.lab.sequences import shifts_of
+from hyperhooks.experiments.lab.tape import Tape
 
 _DRAWS = frozenset({"rand", "randn", "randint", "randperm", "multinomial", "normal", "bernoulli", "poisson"})
 
@@ -36,11 +37,8 @@ def why_unrelated(base: Baseline, earlier: Tape) -> str | None:
         inputs = shifts[0].by_row
         if len(targets) and len(inputs) == len(shift.by_row):
             found = (inputs[rows].reshape(len(rows), inputs.shape[1], -1) == targets[:, None, None]).any(2)
-            return (
-                "its rows do not go on where the last ones ended"
-                if found.double().mean(0).max() < 0.8
-                else None
-            )
+            if found.double().mean(0).max() < 0.8:
+                return "its rows do not go on where the last ones ended"
     return None
 
 

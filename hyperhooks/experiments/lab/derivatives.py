@@ -8,7 +8,8 @@ from enum import Enum
 import torch
 from torch import Tensor
 
-from hyperhooks.experiments.lab.graph import Op, Value, mapped, members
+from hyperhooks.experiments.lab.graph import Op, Value
+from hyperhooks.experiments.lab.nested import mapped, members
 from hyperhooks.experiments.lab.replay import Run, widened
 
 _DIRECTIONS = 6
@@ -19,13 +20,15 @@ _ALLOWED = {torch.float64: 0.02, torch.float32: 0.1}
 
 
 class Outcome(Enum):
-    RIGHT = "right"
-    WRONG = "wrong"
-    UNKNOWN = "it runs in no precision that finite differences need"
+    """Where a call's inputs have different ones, the first of these counts."""
+
     STEPS = "its forward is a step function, and its backward an estimator"
     PASSES_THROUGH = "it passes the gradient straight through"
     ONLY_BACKWARD = "it leaves values alone, and reverses, scales or clips their gradient"
+    WRONG = "wrong"
     STOPS = "it stops the gradient of an input"
+    UNKNOWN = "unknown"
+    RIGHT = "right"
 
 
 def try_backward(op: Op, real: Run, rewind: Callable[[], None]) -> tuple[Outcome, float]:
@@ -36,9 +39,7 @@ def try_backward(op: Op, real: Run, rewind: Callable[[], None]) -> tuple[Outcome
             outcomes = [trial.judge(value) for value in dict.fromkeys(op.inputs) if value.needs_grad]
         except Exception:  # a kernel may refuse the dtype in any way
             continue
-        order = [Outcome.STEPS, Outcome.PASSES_THROUGH, Outcome.ONLY_BACKWARD, Outcome.WRONG, Outcome.STOPS]
-        order += [Outcome.UNKNOWN, Outcome.RIGHT]
-        worst = min(outcomes, key=lambda pair: order.index(pair[0]), default=(Outcome.RIGHT, 0.0))
+        worst = min(outcomes, key=lambda pair: list(Outcome).index(pair[0]), default=(Outcome.RIGHT, 0.0))
         if worst[0] is not Outcome.UNKNOWN:
             return worst
     return Outcome.UNKNOWN, 0.0

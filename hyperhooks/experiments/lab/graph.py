@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from hyperhooks.objects import attributes, is_plain_list
 from hyperhooks.tensors.autocast import AutocastState
 
 Key = Hashable
@@ -23,7 +21,6 @@ MOVES = RESHAPES | {
     *("to", "float", "long", "type_as", "cuda", "cpu", "dropout"),
 }
 """Calls that only carry values from one place to another."""
-_DEEPEST = 6
 
 
 @dataclass(eq=False, repr=False)
@@ -54,7 +51,12 @@ class Value:
     @property
     def key(self) -> Key:
         """The same in each replay of a pass."""
-        return id(self) if self.op is None or self.op.entry is None else (self.op.key, self.slot)
+        return (self.op.key, self.slot) if self.op and self.is_from_replay else id(self)
+
+    @property
+    def is_from_replay(self) -> bool:
+        """A call of a replay has made it, so it is no weight and no constant of the tape."""
+        return self.op is not None and self.op.entry is not None
 
     @property
     def inputs(self) -> list[Value]:
@@ -107,6 +109,11 @@ class Op:
         has_matrix = any(item.learned and not item.from_batch and len(item.shape) > 1 for item in self.inputs)
         return has_matrix and any(item.from_batch for item in self.inputs)
 
+    @property
+    def takes_only_shape(self) -> bool:
+        """As `zeros_like` and `new_ones` do, which read none of their input's values."""
+        return self.name.endswith("_like") or self.name.startswith("new_")
+
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
 
@@ -126,53 +133,3 @@ def ancestors(values: Iterable[Value], by_gradient: bool = False) -> list[Value]
         found.update(dict.fromkeys(fresh))
         waiting += fresh
     return sorted(found, key=lambda value: -1 if value.op is None else value.op.number)
-
-
-def mapped(value: Any, change: Callable[[Any, str], Any], path: str = "", objects: bool = False) -> Any:
-    """`value` with `change(item, path)` in place of each tensor or `Value`. Containers are copied.
-
-    With `objects`, so is any other object that holds some, as a batch of the user's own class does.
-    """
-    if isinstance(value, (Tensor, Value)):
-        return change(value, path)
-    if path.count(".") > _DEEPEST or isinstance(value, (torch.Size, Module, type)) or is_plain_list(value):
-        return value
-
-    def inner(key: Any, item: Any) -> Any:
-        return mapped(item, change, f"{path}.{key}" if path else str(key), objects)
-
-    if isinstance(value, (tuple, list)):
-        items = [inner(index, item) for index, item in enumerate(value)]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if type(value) is dict:
-        return {key: inner(key, item) for key, item in value.items()}
-    if isinstance(value, dict):
-        result = copy.copy(value)
-        for key, item in value.items():
-            result[key] = inner(key, item)
-        return result
-    own = attributes(value) if objects and not callable(value) else {}
-    if not (isinstance(value, Mapping) or any(map(_holds_tensor, own.values()))) or not own:
-        return value
-    result = copy.copy(value)
-    vars(result).update({key: inner(key, item) for key, item in own.items() if _holds_tensor(item)})
-    return result
-
-
-def _holds_tensor(value: Any) -> bool:
-    items = (
-        value.values() if isinstance(value, Mapping) else value if type(value) in (list, tuple) else [value]
-    )
-    return any(isinstance(item, (Tensor, Value)) for item in items)
-
-
-def members(value: Any, objects: bool = False) -> Iterator[tuple[str, Any]]:
-    """Each tensor or `Value` in it, with its path."""
-    found: list[tuple[str, Any]] = []
-
-    def note(item: Any, path: str) -> Any:
-        found.append((path, item))
-        return item
-
-    mapped(value, note, objects=objects)
-    return iter(found)

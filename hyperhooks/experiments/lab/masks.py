@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hyperhooks.experiments.lab.baseline import Baseline, once
 from hyperhooks.experiments.lab.graph import Key, Value, ancestors
+from hyperhooks.experiments.lab.sequences import Sequences, possible_sequences
 
 _MOST_FILLERS = 64
 _APPLY_MASKS = frozenset(
@@ -22,24 +23,13 @@ _APPLY_MASKS = frozenset(
 
 
 @dataclass(eq=False)
-class Padding:
-    content: Value
+class Padding(Sequences):
     key: Key
-    """What to change, so that a mask which is made from the content stays as it is."""
-    axis: int
-    """The content's axis of time."""
+    """What to change, so that a mask which is made from the source stays as it is."""
     padded: Tensor
     """By row and position."""
     is_marked: bool
     """By a mask, lengths or ignored targets, and not only by its filler."""
-
-    @property
-    def row_axis(self) -> int:
-        return int(self.axis == 0)
-
-    def spread(self, flags: Tensor) -> Tensor:
-        flags = flags.reshape(*flags.shape, *[1] * (len(self.content.shape) - 2))
-        return flags.movedim((0, 1), (self.row_axis, self.axis))
 
 
 @once
@@ -53,13 +43,12 @@ def paddings_of(base: Baseline) -> list[Padding]:
     for content, key in contents:
         is_alone = all(other.shape[:2] != content.shape[:2] for other, _ in contents if other is not content)
         options = []
-        for axis in dict.fromkeys((1, 0, min(len(content.shape) - 1, 2))):
-            by_row = content.tensor.cpu().movedim((int(axis == 0), axis), (0, 1))
+        for axis, by_row in possible_sequences(content):
             padded = _filled_and_marked(base, by_row, marks)
             padded = _masked(base, by_row, marks) if padded is None and is_alone else padded
-            options += [] if padded is None else [Padding(content, key, axis, padded, True)]
+            options += [] if padded is None else [Padding(content, axis, key, padded, is_marked=True)]
             padded = _only_filled(by_row)
-            options += [] if padded is None else [Padding(content, key, axis, padded, False)]
+            options += [] if padded is None else [Padding(content, axis, key, padded, is_marked=False)]
         found += sorted(options, key=lambda padding: not padding.is_marked)[:1]
     return found
 
@@ -79,7 +68,7 @@ def real_places(shape: tuple[int, ...], padded: Tensor) -> Tensor | None:
 
 
 def _contents(base: Baseline, marks: list[Value]) -> Iterator[tuple[Value, Key]]:
-    replayed = ((value, value.op) for value in marks if value.op and value.op.entry is not None)
+    replayed = ((value, value.op) for value in marks if value.op and value.is_from_replay)
     tested = set(ancestors(it for it, op in replayed if not it.is_float or op.name == "sign"))
     floats = [value for value in base.contents if value.is_float and len(value.shape) > 2]
     yield from ((value, value.key) for value in floats if value not in tested)

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyperhooks.experiments.lab.baseline import Baseline, sample, typical_size
+from hyperhooks.experiments.lab.baseline import Baseline
 from hyperhooks.experiments.lab.graph import MOVES, Op, Value
+from hyperhooks.experiments.lab.numbers import gap
 from hyperhooks.experiments.lab.replay import Changes, Run
 
 _POOLS = frozenset({"mean", "sum", "amax", "max"})
@@ -60,27 +61,6 @@ def first_difference(run: Run, other: Run, allowed: float = 0.0) -> Op | None:
     return None
 
 
-def gap(reference: Tensor, other: Tensor) -> float:
-    """The size of the difference as a share of the reference's, over the elements of ordinary size."""
-    if reference.shape != other.shape:
-        return float("inf")
-    reference, other = reference.double().flatten(), other.double().flatten()
-    if not len(reference):
-        return 0.0
-    ordinary = reference.abs() < 1e4 * reference.abs().nan_to_num().median().clamp(min=1)
-    difference = (other - reference)[ordinary].nan_to_num(float("inf")).norm()
-    return float(difference / reference[ordinary].norm().clamp(min=1e-300)) if difference else 0.0
-
-
-def usual_gap(reference: Tensor, other: Tensor) -> float:
-    """As `gap`, but for the median element, since rounding may send a few rows to another expert."""
-    if reference.shape != other.shape:
-        return float("inf")
-    a, b = sample(reference), sample(other)
-    differences = (b - a)[a.isfinite() & (a != 0)].abs().nan_to_num(float("inf"))
-    return float(differences.median()) / typical_size(reference) if len(differences) else 0.0
-
-
 def crossing(base: Baseline, changes: Changes, output: Value, allowed: Tensor) -> Crossing:
     """Follow a change back from `output`, for as long as it is outside its own place.
 
@@ -101,7 +81,7 @@ def crossing(base: Baseline, changes: Changes, output: Value, allowed: Tensor) -
 
     def state(value: Value) -> str:
         a, b = before.notes.get(value.key), after.notes.get(value.key)
-        if value.op is None or value.op.entry is None or a is None:
+        if not value.is_from_replay or a is None:
             return "same"
         if b is None or a[0] != b[0]:
             return "reshaped"

@@ -11,14 +11,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import CheckpointFunction
 
 from hyperhooks._torch.modes import no_autocast
 from hyperhooks.events.model import unwrap
-from hyperhooks.experiments.lab.graph import Key, Op, Value, ancestors, mapped, members
-from hyperhooks.experiments.lab.recorder import Tape
+from hyperhooks.experiments.lab.graph import Key, Op, Value, ancestors
+from hyperhooks.experiments.lab.nested import mapped, members
+from hyperhooks.experiments.lab.tape import Tape
 from hyperhooks.experiments.lab.tracer import Tracer, in_sharding_code, name_of, writes_in_place
 from hyperhooks.tensors.autocast import autocast_as
 
@@ -46,8 +48,7 @@ class Run:
 
     @cached_property
     def path_ops(self) -> list[Op]:
-        made = (value.op for value in self.path)
-        return list(dict.fromkeys(op for op in made if op is not None and op.entry is not None))
+        return list(dict.fromkeys(value.op for value in self.path if value.op and value.is_from_replay))
 
 
 def widened(tensor: Any, dtype: torch.dtype | None) -> Any:
@@ -72,8 +73,8 @@ class Replay(Tracer):
         self._escaping: dict[Key, Value] = {}
         self._tensors: dict[Value, Tensor] = {}
         self.run = Run(torch.zeros(()))
-        self.live: dict[Key, Tensor] = {}
-        """The kept tensors that a gradient can be taken for."""
+        self.edges: dict[Key, GradientEdge] = {}
+        """For each kept tensor that a gradient can be taken for."""
 
     def play(self, tape: Tape, traced: bool = True) -> Run:
         self._tensors = {value: self._constant(value) for value in tape.constants}
@@ -85,20 +86,20 @@ class Replay(Tracer):
         if traced:
             self.start()
         try:
-            for entry, self.entry in places.items():
-                self.outer_line = entry.line
+            for entry, place in places.items():
+                self.entry, self.outer_line = place, entry.line
                 self.counts.clear()
                 for path, tensor in members(self._play_entry(entry)):
                     if path in entry.outputs:
                         self._tensors[entry.outputs[path]] = tensor
                     if isinstance(entry.function, Module) and not traced:
-                        self.run.returned[self.entry, path] = tensor.detach()
+                        self.run.returned[place, path] = tensor.detach()
         finally:
             self.stop()
             self.boundary = None
         self.run.loss = self._tensors[tape.loss]
         self.run.end = self.find(self.run.loss)
-        self._tensors = self._changed = {}  # type: ignore[assignment]
+        self._tensors, self._changed = {}, {}
         return self.run
 
     def _constant(self, value: Value) -> Tensor:
@@ -159,10 +160,8 @@ class Replay(Tracer):
             args, kwargs = mapped((tuple(args), kwargs), operand)
         if self._dtype is not None and op.name != "view":
             run = partial(Tensor.to, dtype=self._dtype) if op.name in _CASTS else run
-            args, kwargs = (
-                map(self._wide_type, args),
-                {key: self._wide_type(it) for key, it in kwargs.items()},
-            )
+            args = map(self._wide_type, args)
+            kwargs = {key: self._wide_type(item) for key, item in kwargs.items()}
         with contextlib.nullcontext() if self._dtype is None else no_autocast():
             result = run(*args, **kwargs)
         is_fresh = isinstance(result, Tensor) and not (is_about_itself or is_property)
@@ -183,6 +182,6 @@ class Replay(Tracer):
         if value.key in self._keep:
             self.run.kept[value.key] = tensor.detach().clone()
             if tensor.requires_grad:
-                self.live[value.key] = torch.autograd.graph.get_gradient_edge(tensor)  # type: ignore[assignment]
+                self.edges[value.key] = get_gradient_edge(tensor)
         if self._note is not None and tensor.layout is torch.strided and not tensor.is_nested:
             self.run.notes[value.key] = self._note(tensor.detach())

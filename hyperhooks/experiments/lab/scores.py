@@ -9,12 +9,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hyperhooks.experiments.lab.graph import MOVES, Op, Value, ancestors, mapped
+from hyperhooks.experiments.lab.graph import MOVES, Op, Value, ancestors
+from hyperhooks.experiments.lab.nested import mapped
 from hyperhooks.experiments.lab.replay import Run
 
 BY_CLASS = frozenset({"cross_entropy", "nll_loss"})
 BY_DISTANCE = frozenset({"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "sub", "rsub"})
-BY_ELEMENT = BY_DISTANCE | {
+_BY_ELEMENT = BY_DISTANCE | {
     *("binary_cross_entropy", "binary_cross_entropy_with_logits", "gaussian_nll_loss", "poisson_nll_loss")
 }
 _KEEP_VALUES = MOVES | {"masked_fill", "masked_select", "roll", "index_select", "_pack_padded_sequence"}
@@ -85,14 +86,9 @@ def scores_of(run: Run) -> list[Score]:
         learned = [value for value in op.inputs if value.learned and value.from_batch]
         given = [value for value in op.inputs if not value.learned and value.data is not None and value.shape]
         is_loss_code = inside.isdisjoint(op.outputs.values())
-        if (
-            learned
-            and given
-            and (is_loss_code or op in last_layers)
-            and (score := _score(op, learned[0], given))
-        ):
-            found.append(score)
-    return found
+        if learned and given and (is_loss_code or op in last_layers):
+            found.append(_score(op, learned[0], given))
+    return list(filter(None, found))
 
 
 def _score(op: Op, prediction: Value, given: list[Value]) -> Score | None:
@@ -115,8 +111,5 @@ def _score(op: Op, prediction: Value, given: list[Value]) -> Score | None:
         one_hot = next((maker for maker in makers if maker and maker.name == "one_hot"), None)
         if one_hot and one_hot.inputs[0].tensor.numel() * shape[-1] == target.tensor.numel():
             return Score(op, prediction, one_hot.inputs[0], -1)
-    return (
-        Score(op, prediction, target, None)
-        if op.name in BY_ELEMENT | BY_CLASS and target.shape == shape
-        else None
-    )
+    is_by_element = op.name in _BY_ELEMENT | BY_CLASS and target.shape == shape
+    return Score(op, prediction, target, None) if is_by_element else None

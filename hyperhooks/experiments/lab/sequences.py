@@ -18,13 +18,39 @@ _MOST_SOURCES, _MOST_FEATURES = 12, 8
 
 
 @dataclass(eq=False)
-class Shift:
-    """`score` predicts later elements of `source`."""
+class Sequences:
+    """A tensor of the batch, taken for rows of positions."""
 
-    score: Score
     source: Value
     axis: int
     """The source's axis of time."""
+
+    @property
+    def row_axis(self) -> int:
+        return int(self.axis == 0)
+
+    @property
+    def by_row(self) -> Tensor:
+        """On the host, with the rows first and the positions second."""
+        return self.source.tensor.cpu().movedim((self.row_axis, self.axis), (0, 1))
+
+    def spread(self, flags: Tensor) -> Tensor:
+        """Flags by row and position, in a shape that broadcasts with the source."""
+        flags = flags.reshape(*flags.shape, *[1] * (len(self.source.shape) - 2))
+        return flags.movedim((0, 1), (self.row_axis, self.axis))
+
+
+def possible_sequences(value: Value) -> Iterator[tuple[int, Tensor]]:
+    """Each axis that may be that of time, the likeliest first, with the tensor by row and position."""
+    for axis in dict.fromkeys((1, 0, min(len(value.shape) - 1, 2))):
+        yield axis, Sequences(value, axis).by_row
+
+
+@dataclass(eq=False)
+class Shift(Sequences):
+    """`score` predicts later elements of `source`."""
+
+    score: Score
     rows: Tensor
     positions: Tensor
     """For each target, its place in the source, which may be past the end. -1 if it does not count."""
@@ -32,17 +58,16 @@ class Shift:
     """As the targets, which is how a decoder is fed."""
 
     @property
-    def row_axis(self) -> int:
-        return int(self.axis == 0)
-
-    def spread(self, flags: Tensor) -> Tensor:
-        """Flags by row and position, in a shape that broadcasts with the source."""
-        flags = flags.reshape(*flags.shape, *[1] * (len(self.source.shape) - 2))
-        return flags.movedim((0, 1), (self.row_axis, self.axis))
+    def targets_in_source(self) -> Tensor:
+        """Flags on the targets that count, and that are inputs too."""
+        return (self.positions >= 0) & (self.positions < self.source.shape[self.axis])
 
     @property
-    def by_row(self) -> Tensor:
-        return self.source.tensor.cpu().movedim((self.row_axis, self.axis), (0, 1))
+    def trained(self) -> Tensor:
+        """Flags by row and position on the inputs that are such targets."""
+        flags, inside = torch.zeros(self.by_row.shape[:2], dtype=torch.bool), self.targets_in_source
+        flags[self.rows[inside], self.positions[inside]] = True
+        return flags
 
 
 @once
@@ -57,17 +82,16 @@ def shifts_of(base: Baseline) -> list[Shift]:
 
 
 def _may_be_sequence(base: Baseline, value: Value) -> bool:
-    can_change = value in base.tape.constants or (value.op is not None and value.op.entry is not None)
+    can_change = value in base.tape.constants or value.is_from_replay
     if value.learned or value.data is None or not (can_change and value.from_batch) or len(value.shape) < 2:
         return False
     return value.data.layout is torch.strided and value.dtype is not torch.bool and value.data.numel() > 0
 
 
 def _shift(score: Score, source: Value, targets: Tensor, places: Tensor, counted: Tensor) -> Shift | None:
-    inputs = source.tensor.cpu()
     counts = torch.zeros(targets.numel(), dtype=torch.bool)
     counts[places[counted & (places >= 0)]] = True
-    for axis, by_row, order in _layouts(inputs, targets):
+    for axis, by_row, order in _layouts(source, targets):
         later, counting = targets.flatten()[order], counts[order]
         misses = [_share_of_misses(by_row, later, counting, step) for step in range(_LONGEST_SHIFT + 1)]
         step = misses.index(min(misses))
@@ -75,15 +99,14 @@ def _shift(score: Score, source: Value, targets: Tensor, places: Tensor, counted
             coordinates = torch.argsort(order.flatten())[places] // order[0, 0].numel()
             rows, positions = coordinates // order.shape[1], coordinates % order.shape[1] + step
             positions[~counted | (places < 0)] = -1
-            return Shift(score, source, axis, rows, positions, order.shape[1] == by_row.shape[1])
+            return Shift(source, axis, score, rows, positions, order.shape[1] == by_row.shape[1])
     return None
 
 
-def _layouts(inputs: Tensor, targets: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
+def _layouts(source: Value, targets: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
     """Each way to lay both out by row and position: the axis of time, the inputs, the targets' numbers."""
     numbers = torch.arange(targets.numel())
-    for axis in dict.fromkeys((1, 0, min(inputs.dim() - 1, 2))):
-        whole = inputs.movedim((int(axis == 0), axis), (0, 1))
+    for axis, whole in possible_sequences(source):
         features = whole.unbind(2)[:_MOST_FEATURES] if whole.dim() == 3 else ()
         is_one_hot = whole.dim() == 3 and not targets.is_floating_point() and (whole.sum(2) == 1).all()
         for by_row in (whole.argmax(2),) if is_one_hot else (whole, *features):

@@ -20,10 +20,11 @@ from hyperhooks._torch.functions import intercept_functions
 from hyperhooks._torch.modes import function_modes, insists_on_bottom, set_function_modes
 from hyperhooks.events.model import unwrap
 from hyperhooks.events.source import frames, is_library, short_path
-from hyperhooks.experiments.lab.graph import Op, Value, mapped, members
+from hyperhooks.experiments.lab.graph import Op, Value
+from hyperhooks.experiments.lab.nested import mapped, members
 from hyperhooks.tensors.unwrap import write_count
 
-QUERIES = frozenset(
+_QUERIES = frozenset(
     {"size", "dim", "stride", "numel", "is_contiguous", "is_floating_point", "len", "grad_fn"}
 )
 _NEAR_FRAMES = 4
@@ -106,7 +107,7 @@ class Tracer(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = name_of(func)
-        if name in QUERIES or not (self._undo and self.listens()):
+        if name in _QUERIES or not (self._undo and self.listens()):
             return func(*args, **(kwargs or {}))
         return self.call(name, func, func, args, kwargs or {})
 

@@ -7,10 +7,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from hyperhooks.experiments.lab.baseline import Baseline, sample
+from hyperhooks.experiments.lab.baseline import Baseline
 from hyperhooks.experiments.lab.graph import Op
 from hyperhooks.experiments.lab.masks import Padding
-from hyperhooks.experiments.lab.narrowing import gap
+from hyperhooks.experiments.lab.numbers import gap, sample
 
 _DEPEND_ON_LENGTH = ("conv", "pool", "interpolate", "fft", "linspace", "rand", "normal", "batch_norm")
 """Parts of names. Their edges, grids or draws change with the length by design."""
@@ -27,8 +27,8 @@ def where_length_counts(base: Baseline, padding: Padding, row: int) -> Op | None
 
     def only_row(tensor: Tensor, keep: int) -> Tensor:
         """Every row becomes that one, so that no length or index points beyond what is left."""
-        is_content = tensor.shape == padding.content.shape
-        across = padding.row_axis if tensor.shape[:2] == padding.content.shape[:2] else 0
+        is_content = tensor.shape == padding.source.shape
+        across = padding.row_axis if tensor.shape[:2] == padding.source.shape[:2] else 0
         if tensor.shape[across : across + 1] == (rows,):
             tensor = tensor.index_select(across, torch.full((rows,), row, device=tensor.device))
         else:

@@ -18,10 +18,12 @@ from torch.utils.data import DataLoader
 from hyperhooks._torch.modules import parts_in
 from hyperhooks.collector.triage import Triage
 from hyperhooks.events.model import is_compiled
+from hyperhooks.experiments.lab.laboratory import Lab
 from hyperhooks.experiments.lab.loading import Loading
-from hyperhooks.experiments.lab.recorder import Recorder, Tape
-from hyperhooks.experiments.lab.setup import Lab, Names
+from hyperhooks.experiments.lab.names import Names
+from hyperhooks.experiments.lab.recorder import Recorder
 from hyperhooks.experiments.lab.state import State
+from hyperhooks.experiments.lab.tape import Tape
 from hyperhooks.experiments.runner import NONE_RAN, run_all
 from hyperhooks.findings import Check, Finding, Lapse, Status, Verdict, verdict_of
 from hyperhooks.tensors.random_state import (

@@ -15,7 +15,7 @@ import torch
 from hyperhooks.collector import Collector, tell
 from hyperhooks.events.source import describe_failure
 from hyperhooks.experiments.lab.baseline import Baseline
-from hyperhooks.experiments.lab.setup import Lab
+from hyperhooks.experiments.lab.laboratory import Lab
 from hyperhooks.experiments.preview import preview
 from hyperhooks.experiments.runner import EXPERIMENTS, NONE_RAN, run_all
 from hyperhooks.findings import Lapse, Status, printable

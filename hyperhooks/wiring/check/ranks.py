@@ -12,7 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from hyperhooks.experiments.lab.setup import Lab
+from hyperhooks.experiments.lab.laboratory import Lab
 from hyperhooks.runtime.peers import default_store
 
 _PATIENCE_SECONDS = 20

@@ -21,10 +21,12 @@ from hyperhooks.events import BackwardEnd, Batch, BeforeUpdate, Hook, Mode, Root
 from hyperhooks.events.ending import ending_error, is_failure
 from hyperhooks.events.model import Param, gradients_of
 from hyperhooks.events.source import source_line
+from hyperhooks.experiments.lab.laboratory import Lab
 from hyperhooks.experiments.lab.loading import Loading
-from hyperhooks.experiments.lab.recorder import Recorder, Tape
-from hyperhooks.experiments.lab.setup import Lab, Names
+from hyperhooks.experiments.lab.names import Names
+from hyperhooks.experiments.lab.recorder import Recorder
 from hyperhooks.experiments.lab.state import State
+from hyperhooks.experiments.lab.tape import Tape
 from hyperhooks.runtime.core import Runtime
 from hyperhooks.runtime.patching import observe
 from hyperhooks.wiring.check.cleanup import call_before_cleanup

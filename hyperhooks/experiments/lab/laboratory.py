@@ -15,12 +15,13 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from hyperhooks._torch.modules import named_parts, parts_in
-from hyperhooks.events.model import unwrap, wrapped_child
+from hyperhooks.events.model import unwrap
 from hyperhooks.experiments.lab.graph import Key
 from hyperhooks.experiments.lab.loading import Loading
-from hyperhooks.experiments.lab.recorder import Tape
+from hyperhooks.experiments.lab.names import Names
 from hyperhooks.experiments.lab.replay import Changes, Replay, Run
 from hyperhooks.experiments.lab.state import State
+from hyperhooks.experiments.lab.tape import Tape
 from hyperhooks.tensors.random_state import (
     host_random_states,
     random_states,
@@ -49,33 +50,6 @@ class Conditions:
 
 
 AS_TRAINED = Conditions()
-
-
-class Names:
-    """Modules by their names in these models. A model goes by its class."""
-
-    def __init__(self, models: Callable[[], Sequence[Module]]) -> None:
-        self._models = models
-        self._names: dict[Module, str] = {}
-
-    def __call__(self, module: Module) -> str:
-        if module not in self._names:
-            for model in self._models():
-                self._add(model, "")
-        return self._names.setdefault(module, "") or type(module).__name__
-
-    def refresh(self) -> None:
-        self._names.clear()
-
-    def _add(self, module: Module, name: str) -> None:
-        if module not in self._names:
-            self._names[module] = name
-            for key, child in module.named_children():
-                self._add(child, name if child is wrapped_child(module) else f"{name}.{key}".lstrip("."))
-
-    def of_attribute(self, module: Module, key: str) -> str:
-        self(module)
-        return f"{self._names[module]}.{key}".lstrip(".")
 
 
 @dataclass(eq=False)
@@ -169,7 +143,9 @@ class Lab:
         needs_graph = gradients is not None or bool(weights) or tape.differentiates
         with torch.set_grad_enabled(needs_graph), self._surroundings(conditions):
             run = replay.play(tape, conditions.traced)
-            wanted: dict[Key, Any] = {key: replay.live[key] for key in gradients or () if key in replay.live}
+            wanted: dict[Key, Any] = {
+                key: replay.edges[key] for key in gradients or () if key in replay.edges
+            }
             wanted |= {id(weight): weight for weight in weights}
             if wanted:
                 found = torch.autograd.grad(run.loss, list(wanted.values()), allow_unused=True)
