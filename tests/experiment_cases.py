@@ -750,6 +750,14 @@ def uneven_chunks(bad):
 
 
 @fault("loss-depends-on-split")
+def negated_means_are_added_up(bad):
+    def loss(model, batch):
+        return -model(batch[0]).log_softmax(1).gather(1, batch[1][:, None]).mean() / (1 if bad else 4)  # here
+
+    return nn.Linear(5, 3), endless(lambda: (torch.randn(B, 5), labels())), loss, {"accumulate": 4}
+
+
+@fault("loss-depends-on-split")
 def means_are_added_up(bad):
     def loss(model, batch):
         return F.mse_loss(model(batch[0]), batch[1]) / (1 if bad else 4)  # here
@@ -1073,19 +1081,42 @@ def phase_is_computed_in_bfloat16(bad):
     return model, (1000 * torch.rand(B, 1), labels()), classify
 
 
+@correct
+def grid_is_a_broadcast_tensor():
+    grid = torch.meshgrid(torch.arange(4.0), torch.arange(5.0), indexing="ij")[0]
+    model = Net(lambda m, x: m.head((x + m.grid).mean(1)), head=nn.Linear(5, 3), grid=grid)
+    return model, (torch.randn(B, 4, 5), labels()), classify
+
+
+@correct
+def input_is_complex():
+    model = Net(lambda m, x: m.head(x.abs()), head=nn.Linear(5, 3))
+    return model, (torch.randn(B, 5, dtype=torch.complex64), labels()), classify
+
+
 @fault("compile-changes-output")
 def compiled_code_takes_another_branch(bad):
     def compute(m, x):
-        return m.head(x.relu() if bad and torch.compiler.is_compiling() else x)
+        x = checkpoint(lambda x: m.first(x).sin(), x, use_reentrant=False)
+        return m.head(x.relu() if bad and torch.compiler.is_compiling() else x)  # here
+
+    model = Net(compute, first=nn.Linear(5, D), head=nn.Linear(D, 3))
+    return torch.compile(model, backend="eager"), (torch.randn(B, 5), labels()), classify
+
+
+@fault("compile-changes-output")
+def backend_swaps_an_operator(bad):
+    def backend(graph, inputs):
+        for node in graph.graph.find_nodes(op="call_method", target="relu") if bad else ():
+            node.target = "tanh"
+        graph.recompile()
+        return graph.forward
 
     def loss(model, batch):
         return F.cross_entropy(model(batch[0]), batch[1])  # here
 
-    return (
-        torch.compile(Net(compute, head=nn.Linear(5, 3)), backend="eager"),
-        (torch.randn(B, 5), labels()),
-        loss,
-    )
+    model = Net(lambda m, x: m.head(x.relu()), head=nn.Linear(5, 3))
+    return torch.compile(model, backend=backend), (torch.randn(B, 5), labels()), loss
 
 
 @fault("predictions-bounded")

@@ -15,6 +15,7 @@ from hyperhooks.experiments.lab.graph import MOVES
 from hyperhooks.experiments.lab.laboratory import Blind, Lab, Skip
 from hyperhooks.experiments.lab.narrowing import at
 from hyperhooks.experiments.lab.scores import BY_CLASS, BY_DISTANCE
+from hyperhooks.experiments.lab.state import Backup
 from hyperhooks.experiments.lab.tape import Tape
 from hyperhooks.findings import Code, Finding, Severity
 
@@ -42,8 +43,7 @@ def run(lab: Lab, tape: Tape) -> list[Finding]:
     weights = [value.tensor for value in base.graph.path if value.is_weight and value.tensor.requires_grad]
     if not weights:
         raise Skip("no weight is trained")
-    backup = [weight.detach().to("cpu", copy=True) for weight in weights]
-    gradients = [weight.grad for weight in weights]
+    backup, gradients = Backup(weights), [weight.grad for weight in weights]
     end = time.monotonic() + lab.seconds_left / 2
     losses: dict[float, float] = {}
     try:
@@ -52,11 +52,10 @@ def run(lab: Lab, tape: Tape) -> list[Finding]:
             if (loss := _lowest_loss(base, optimizer, weights, end)) is None:
                 break
             losses[max(float(group["lr"]) for group in optimizer.param_groups)] = loss
-            for weight, values in zip(weights, backup, strict=True):
-                weight.data.copy_(values)
+            backup.restore()
     finally:
-        for weight, values, gradient in zip(weights, backup, gradients, strict=True):
-            weight.data.copy_(values)
+        backup.restore()
+        for weight, gradient in zip(weights, gradients, strict=True):
             weight.grad = gradient
     if not losses:
         raise Blind("the time budget allows too few steps; more seconds would help")
@@ -74,9 +73,11 @@ def run(lab: Lab, tape: Tape) -> list[Finding]:
 
 
 def _fresh_optimizer(lab: Lab, weights: list[Tensor], factor: float) -> Optimizer:
-    """Of the script's class and settings where one holds all the weights, and otherwise Adam."""
+    """Of the script's class and settings where one of torch's holds all the weights, and otherwise Adam."""
     wanted = set(map(id, weights))
     for own in lab.optimizers:
+        if not type(own).__module__.startswith("torch.optim") or isinstance(own, torch.optim.LBFGS):
+            continue
         groups: list[dict[str, Any]] = [
             {
                 **{key: setting for key, setting in group.items() if key != "param_names"},
@@ -86,8 +87,7 @@ def _fresh_optimizer(lab: Lab, weights: list[Tensor], factor: float) -> Optimize
             for group in own.param_groups
         ]
         groups = [group for group in groups if group["params"]]
-        is_torch = type(own).__module__.startswith("torch.optim") and not isinstance(own, torch.optim.LBFGS)
-        if is_torch and sum(len(group["params"]) for group in groups) == len(wanted):
+        if sum(len(group["params"]) for group in groups) == len(wanted):
             return type(own)(groups)  # type: ignore[call-arg]
     return torch.optim.Adam(weights, lr=1e-3 * factor)
 

@@ -26,7 +26,6 @@ WRONG_BACKWARD = Code(
     "every weight before it follows a gradient that is not the loss's, so training is slow or goes astray.",
 )
 ESTIMATED = Code("gradient-estimated", Severity.INFO)
-_MOST_FUNCTIONS = 12
 _ALLOWED = 0.02
 _LEAVE_AUTOGRAD = frozenset({"register_hook", "BackwardHookFunction", "item", "tolist", "numpy", "float"})
 
@@ -34,7 +33,7 @@ _LEAVE_AUTOGRAD = frozenset({"register_hook", "BackwardHookFunction", "item", "t
 def run(lab: Lab, tape: Tape) -> list[Finding]:
     graph = lab.run(tape, gradients=[])
     custom = [op for op in graph.path_ops if op.custom and any(it.needs_grad for it in op.outputs.values())]
-    firsts = list({(op.name, op.line): op for op in reversed(custom)}.values())[::-1][:_MOST_FUNCTIONS]
+    firsts = list({(op.name, op.line): op for op in reversed(custom)}.values())[::-1]
     outcomes = {op: _try(lab, tape, op) for op in firsts}
     findings = [finding for op, outcome in outcomes.items() if (finding := _finding(op, *outcome))]
     untried = [op for op, (outcome, _) in outcomes.items() if outcome is Outcome.UNKNOWN]

@@ -9,7 +9,7 @@ import torch
 from hyperhooks.experiments.lab.baseline import Baseline
 from hyperhooks.experiments.lab.graph import MOVES, Op, Value, ancestors
 from hyperhooks.experiments.lab.laboratory import Lab, Skip
-from hyperhooks.experiments.lab.numbers import changed_at
+from hyperhooks.experiments.lab.numbers import changed_at, sample
 from hyperhooks.experiments.lab.replay import Run
 from hyperhooks.experiments.lab.tape import Tape, argument_names
 from hyperhooks.findings import Code, Finding, Severity
@@ -46,7 +46,10 @@ def _read_by_loss(tape: Tape, run: Run) -> set[Value]:
 
 
 def _varies(value: Value) -> bool:
-    return value.tensor.layout is torch.strided and len(value.tensor.flatten()[: 2**20].unique()) > 1
+    if value.tensor.layout is not torch.strided:
+        return False
+    values = value.tensor.flatten()[: 2**20]
+    return bool((values != values[:1]).any())
 
 
 def _has_effect(base: Baseline, value: Value) -> bool:
@@ -91,7 +94,7 @@ def _finding(base: Baseline, value: Value, entry: Op, name: str) -> Finding:
     message = f"{entry.kind} is given `{name}` at {entry.line}, but changing it does not change the loss.\n"
     message += f"Its last use is {last}, whose result goes nowhere." if last else "Nothing reads it."
     # A batch that is passed whole holds ids and other notes. A causal model needs no mask or lengths.
-    is_signal = len(value.tensor.unique()) > 2 and not _may_be_lengths_or_ids(base.tape, value)
+    is_signal = len(sample(value.tensor, 2**20).unique()) > 2 and not _may_be_lengths_or_ids(base.tape, value)
     is_meant = is_computed_on or (is_signal and name in argument_names(entry.function))
     return INPUT_IGNORED.finding(
         message,

@@ -59,15 +59,15 @@ def _run(name: str, experiment: Experiment, lab: Lab) -> tuple[Check, list[Findi
     for tape in lab.kinds:
         try:
             findings += experiment(lab, tape)
+            if not tape.has_finite_loss:
+                raise Blind("the loss is not finite, and no change shows in a NaN")
         except (Skip, Blind) as reason:
             skips.append(Check(name, Status.SKIPPED, str(reason), isinstance(reason, Blind)))
         except Exception as error:
-            skips.append(
-                Check(name, Status.SKIPPED, f"it could not be set up ({describe_failure(error)})", True)
-            )
+            failure = f"it could not be set up ({describe_failure(error)})"
+            skips.append(Check(name, Status.SKIPPED, failure, blind=True))
     if alarm := next((finding for finding in findings if finding.is_alarm), None):
         return Check(name, Status.FAILED, alarm.message.partition("\n")[0]), findings
-    blind = [check for check in skips if check.blind]
-    return (blind or skips)[0] if blind or len(skips) == len(lab.kinds) else Check(
-        name, Status.PASSED
-    ), findings
+    if blind := next((check for check in skips if check.blind), None):
+        return blind, findings
+    return skips[0] if len(skips) == len(lab.kinds) else Check(name, Status.PASSED), findings

@@ -50,7 +50,7 @@ def run(lab: Lab, tape: Tape) -> list[Finding]:
     uneven = [next(filter(_is_uneven, update), None) for update in losses]
     if all(uneven) and _weight_error(terms := max(filter(None, uneven), key=_weight_error)) >= _WARNS_FROM:
         return [_uneven_finding(terms)]
-    totals = [term.count * term.weight if term.is_mean else 0 for term in losses[-1][0]]
+    totals = [abs(term.count * term.weight) if term.is_mean else 0 for term in losses[-1][0]]
     if lab.applies_plain_sum and all(math.isclose(total, 1, rel_tol=1e-4) for total in totals):
         return [_undivided_finding(losses[-1][0][0].op)]
     return []

@@ -177,6 +177,45 @@ def test_a_short_script_ends_before_its_finally(before, end, ranks, tmp_path):
     assert "compile" in before or alarms(outcome.run) == [("sees-the-future", "rnn")]
 
 
+THREE_STEPS = "for tokens in text[:12].split(4):\n    step(model, tokens)\n    open('log', 'a').write('.')\n"
+
+
+@pytest.mark.parametrize(
+    "effect",
+    [
+        "pathlib.Path('old/notes').write_text('new')",
+        pytest.param("import shutil; shutil.rmtree('old')", marks=pytest.mark.slow),
+        pytest.param("os.system('echo new > old/notes')", marks=pytest.mark.slow),
+    ],
+)
+def test_a_short_script_changes_nothing_after_its_loop(effect, tmp_path):
+    (tmp_path / "old").mkdir()
+    (tmp_path / "old/notes").write_text("precious")
+    outcome = check_script(script(tmp_path, THREE_STEPS + effect), folder=tmp_path)
+    assert alarms(outcome.run) == [("sees-the-future", "rnn")]
+    assert ((tmp_path / "old/notes").read_text(), (tmp_path / "log").read_text()) == ("precious", "...")
+    assert "has left its loop" in outcome.stderr
+
+
+def test_a_second_loop_is_reached(tmp_path):
+    body = f"{THREE_STEPS}import this\n{LOOP}    open('log', 'a').write('.')"
+    assert check_script(script(tmp_path, body), folder=tmp_path).run.steps == 8
+
+
+def test_a_pass_is_repeated_in_its_own_mode_after_the_script_has_evaluated(tmp_path):
+    before = """
+class Halved(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.tanh())
+    backward = staticmethod(lambda ctx, gradient: gradient / 2)
+
+model.rnn.register_forward_pre_hook(lambda rnn, args: Halved.apply(*args) if rnn.training else None)
+"""
+    body = THREE_STEPS + "model.eval()\ntorch.save(model.state_dict(), 'last.pt')"
+    assert ("wrong-backward", "rnn") in alarms(
+        check_script(script(tmp_path, body, before), folder=tmp_path).run
+    )
+
+
 def test_a_short_script_that_fails_shows_its_error(tmp_path):
     outcome = check_script(script(tmp_path, SHORT.format(end="1 / 0")), folder=tmp_path)
     assert outcome.status == 1 and "ZeroDivisionError" in outcome.stderr

@@ -58,6 +58,40 @@ def test_without_time_nothing_passes():
     assert result.verdict == "incomplete"
 
 
+def test_with_a_loss_that_is_nan_nothing_passes():
+    model = Net(lambda m, x: m.head(x).sqrt(), head=nn.Linear(5, 3))
+    result = hyperhooks.check(model, (torch.randn(6, 5), labels()), classify)
+    assert result.verdict == "incomplete"
+    assert "not finite" in by_name(result)["run-it-twice"].reason
+
+
+def test_what_forward_writes_to_is_put_back(monkeypatch):
+    def compute(m, ids):
+        m.queue += 1
+        return m.head(m.embed(ids).mean(1))
+
+    monkeypatch.setattr("hyperhooks.experiments.lab.state._LARGEST_COPY", 8)
+    model = Net(compute, embed=nn.Embedding(20, 5, max_norm=0.5), head=nn.Linear(5, 3))
+    model.register_buffer("queue", torch.zeros(9))
+    before = copy.deepcopy(model.state_dict())
+    hyperhooks.check(model, (torch.randint(20, (6, 4)), labels()), classify)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_frozen_scripted_part_is_not_taken_for_a_compiled_one():
+    model = nn.Sequential(torch.jit.freeze(torch.jit.script(nn.Linear(5, 5).eval())), nn.Linear(5, 3))
+    checks = by_name(hyperhooks.check(model, (torch.randn(6, 5), labels()), classify))
+    assert (checks["run-it-twice"].status, checks["uncompile-it"].reason) == ("passed", "nothing is compiled")
+
+
+def test_an_optimizer_without_a_rate_is_replaced_for_the_fit():
+    model = nn.Linear(5, 3)
+    optimizer = type("OwnRates", (torch.optim.Optimizer,), {})(model.parameters(), {"lr": None})
+    result = hyperhooks.check(model, (torch.randn(4, 5), labels(4)), classify, optimizer)
+    assert by_name(result)["fit-one-batch"].status == "passed"
+
+
 def test_a_run_that_is_watched_hears_nothing_of_it(tmp_path):
     model, batch = nn.Linear(5, 3), (torch.randn(6, 5), labels())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

@@ -7,7 +7,7 @@
     recognising   scores.py finds predictions and targets, sequences.py shifted targets, masks.py padding,
                   and batches.py whether one batch continues another.
     locating      narrowing.py finds the call where an influence enters, trimming.py where a row's length
-                  does, and derivatives.py tries one backward.
+                  does, and departure.py where a compiled graph differs. derivatives.py tries one backward.
 
 The NaN tape (`hooks/nan`) and the audit's trace (`capture`) record passes too, but must leave a live run
 alone and cost little. This one copies the batch, calls the user's models again and changes operands.

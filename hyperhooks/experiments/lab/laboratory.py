@@ -43,10 +43,12 @@ class Blind(Exception):
 @dataclass(frozen=True)
 class Conditions:
     training: bool = True
-    """Otherwise every module is in eval mode, so dropout and batch statistics are off."""
+    """Each module has the mode that it had in the pass. Otherwise all are in eval mode, with no dropout."""
     dtype: torch.dtype | None = None
     traced: bool = True
     compiled: bool = False
+    backend: str | None = None
+    """For compiled code, in place of the script's own."""
 
 
 AS_TRAINED = Conditions()
@@ -78,12 +80,12 @@ class Lab:
         self.baselines: dict[Tape, Any] = {}
         self.devices = {value.device for tape in self.tapes for value in (tape.loss, *tape.constants)}
         self._random, self._host_random = random_states(self.devices), host_random_states()
-        self._modes = [part.training for part in self.parts]
 
     @cached_property
     def kinds(self) -> list[Tape]:
-        """The latest pass of each kind, such as a GAN's two."""
-        return list({tape.place: tape for tape in self.tapes}.values())[-_MOST_KINDS:]
+        """The latest pass of each kind, such as a GAN's two. One with a finite loss, if there is any."""
+        ranked = sorted(self.tapes, key=lambda tape: tape.has_finite_loss)
+        return list({tape.place: tape for tape in ranked}.values())[-_MOST_KINDS:]
 
     @cached_property
     def is_sharded(self) -> bool:
@@ -105,8 +107,6 @@ class Lab:
     def reset(self) -> None:
         self.state.restore()
         self.rewind()
-        for part, mode in zip(self.parts, self._modes, strict=True):
-            part.training = mode
 
     def rewind(self) -> None:
         set_random_states(self._random)
@@ -158,7 +158,7 @@ class Lab:
         with contextlib.ExitStack() as stack:
             if self.uses_compile:
                 stance = "default" if conditions.compiled else "force_eager"
-                stack.enter_context(torch.compiler.set_stance(stance))
+                stack.enter_context(torch.compiler.set_stance(stance, force_backend=conditions.backend))
             if conditions.dtype is not None and any(device.type != "cpu" for device in self.devices):
                 # Or the graph would hold a wider copy of all weights on the device.
                 stack.enter_context(torch.autograd.graph.save_on_cpu())

@@ -17,6 +17,7 @@ from hyperhooks.experiments.lab.nested import members
 from hyperhooks.experiments.lab.state import State
 from hyperhooks.experiments.lab.tape import Tape
 from hyperhooks.experiments.lab.tracer import Tracer, writes_in_place
+from hyperhooks.tensors import tensor_stats
 from hyperhooks.tensors.autocast import autocast_state
 
 _COPIED_AT_ONCE = 2**18
@@ -41,7 +42,8 @@ class Recorder(Tracer):
             place = tuple((frame.f_code.co_filename, frame.f_lineno) for frame in own)
             if value is None or not value.replayed:
                 return None
-            return Tape(value, self._before, State(*self._models), place, self._differentiates)
+            stats, after = tensor_stats(loss), State(*self._models)
+            return Tape(value, self._before, after, place, self._differentiates, not (stats.nan or stats.inf))
         finally:
             self._age, self._before, self._models, self._differentiates = self._age + 1, State(), [], False
             self.busy = was_busy

@@ -1,4 +1,4 @@
-"""What a model holds apart from its parameters: buffers and plain attributes. Copies are on the host."""
+"""Copies of what a model holds, on the host: its modes, buffers and plain attributes, or chosen tensors."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import copy
 import random
 import sys
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from hyperhooks._torch.modules import live_buffer_table, named_parts
+from hyperhooks._torch.modules import live_buffer_table, parts_in
 from hyperhooks.events.source import is_library
 from hyperhooks.objects import attributes
 
@@ -55,6 +55,15 @@ def _saved(value: Any, depth: int = 0) -> Any:
     return _ABSENT
 
 
+def _write_back(tensor: Tensor, values: Tensor) -> None:
+    """torch refuses writes to inference tensors and to broadcast ones, such as a `meshgrid`."""
+    is_broadcast = any(
+        size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    if not (is_broadcast or tensor.is_inference()):
+        tensor.data.copy_(values)
+
+
 def _restored(saved: Any, in_place: bool) -> Any:
     if not isinstance(saved, _Copy):
         return saved
@@ -64,7 +73,7 @@ def _restored(saved: Any, in_place: bool) -> Any:
             return original
         if not in_place or original.shape != content.shape or original.grad_fn is not None:
             return content.to(original.device, copy=True)
-        original.data.copy_(content)
+        _write_back(original, content)
         return original
     if isinstance(original, torch.Generator):
         return original.set_state(content)
@@ -102,33 +111,47 @@ def _is_flag(value: Any) -> bool:
     return type(value) is bool
 
 
-def _tables(name: str, module: Module) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Also those of helpers of the user's own classes, such as a running normaliser."""
-    yield name, vars(module)
+def _tables(module: Module) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Its attributes, its buffers, and by name the attributes of the user's helpers, such as a normaliser."""
+    yield "", vars(module)
     if isinstance(buffers := live_buffer_table(module), dict):
-        yield name, buffers
+        yield "", buffers
     for key, item in vars(module).items():
         file = getattr(sys.modules.get(type(item).__module__), "__file__", None)
         is_own = type(item).__module__ == "__main__" or (file is not None and not is_library(file))
         if is_own and attributes(item) and not isinstance(item, (Module, Parameter)):
-            yield f"{name}.{key}".lstrip("."), vars(item)
+            yield key, vars(item)
+
+
+class Backup:
+    """The values of these tensors at this moment, whatever their size."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self._copies = [(tensor, tensor.detach().to("cpu", copy=True)) for tensor in tensors]
+
+    def restore(self) -> None:
+        for tensor, values in self._copies:
+            if tensor.shape == values.shape:
+                _write_back(tensor, values)
 
 
 class State:
-    """The state of these models at this moment."""
+    """The state of these models at this moment, apart from their parameters."""
 
     def __init__(self, *models: Module) -> None:
         self._tables: dict[int, dict[str, Any]] = {}
         self._keys: dict[int, set[str]] = {}
         self._owners: dict[int, tuple[Module, str]] = {}
         self._saved: dict[Slot, Any] = {}
+        self._modes: dict[Module, bool] = {}
         for model in models:
             self.add(model)
 
     def add(self, model: Module) -> None:
         """Parts that it has already stay as they were."""
-        for _, module in named_parts(model):
-            for prefix, table in _tables("", module):
+        for module in parts_in(model):
+            self._modes.setdefault(module, getattr(module, "training", False))  # a frozen one has none
+            for prefix, table in _tables(module):
                 if id(table) not in self._tables:
                     self._tables[id(table)], self._keys[id(table)] = table, set(table)
                     self._owners[id(table)] = module, prefix
@@ -157,6 +180,8 @@ class State:
         return changed
 
     def restore(self) -> None:
+        for module, training in self._modes.items():
+            module.training = training
         for number, table in self._tables.items():
             for key in table.keys() - self._keys[number]:
                 if _saved(table[key]) is not _ABSENT and not _is_flag(table[key]):

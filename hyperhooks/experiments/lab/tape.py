@@ -29,6 +29,7 @@ class Tape:
     """The user's lines that led to backward. Passes from one place are of one kind."""
     differentiates: bool
     """The pass itself takes gradients, as for a penalty on them."""
+    has_finite_loss: bool
     adds_to_last: bool = True
     """The last pass's gradients were still there, unlike in a line search."""
 

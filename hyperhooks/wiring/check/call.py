@@ -15,16 +15,15 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from hyperhooks._torch.modules import parts_in
 from hyperhooks.collector.triage import Triage
-from hyperhooks.events.model import is_compiled
 from hyperhooks.experiments.lab.laboratory import Lab
 from hyperhooks.experiments.lab.loading import Loading
 from hyperhooks.experiments.lab.names import Names
 from hyperhooks.experiments.lab.recorder import Recorder
-from hyperhooks.experiments.lab.state import State
+from hyperhooks.experiments.lab.state import Backup, State
 from hyperhooks.experiments.lab.tape import Tape
 from hyperhooks.experiments.runner import NONE_RAN, run_all
+from hyperhooks.experiments.uncompile import compiled_parts
 from hyperhooks.findings import Check, Finding, Lapse, Status, Verdict, verdict_of
 from hyperhooks.tensors.random_state import (
     host_random_states,
@@ -32,6 +31,7 @@ from hyperhooks.tensors.random_state import (
     set_host_random_states,
     set_random_states,
 )
+from hyperhooks.tensors.unwrap import PLAIN_TYPES, readable
 from hyperhooks.wiring import session as sessions
 
 _UPDATES = 2
@@ -71,17 +71,19 @@ def check(
     """
     if not isinstance(model, Module):
         raise TypeError(f"hyperhooks.check: `model` must be a Module, not {model!r:.80}.")
+    if accumulate < 1:
+        raise ValueError(f"hyperhooks.check: `accumulate` must be at least 1, not {accumulate}.")
     names, loading, start = Names(lambda: [model]), Loading(), State(model)
-    uses_compile = any(map(is_compiled, parts_in(model)))
+    uses_compile = bool(compiled_parts(model))
     with _left_as_it_is(model, start):
         with torch.compiler.set_stance("force_eager") if uses_compile else contextlib.nullcontext():
             tapes = _record(model, _batches(batch, loading, _UPDATES * accumulate), loss, names)
         updates = [tapes[first : first + accumulate] for first in range(0, len(tapes), accumulate)]
         optimizers = [] if optimizer is None else [optimizer]
-        deadline = time.monotonic() + seconds
-        results = list(
-            run_all(Lab([model], names, updates, start, optimizers, loading, deadline, uses_compile))
+        lab = Lab(
+            [model], names, updates, start, optimizers, loading, time.monotonic() + seconds, uses_compile
         )
+        results = list(run_all(lab))
     findings = Triage([]).admit([finding for _, found in results for finding in found])
     return Checked(findings, [outcome for outcome, _ in results])
 
@@ -119,14 +121,19 @@ def _record(
 def _left_as_it_is(model: Module, start: State) -> Iterator[None]:
     """A run that is being watched hears nothing of the experiments."""
     states, host_states = random_states({it.device for it in model.parameters()}), host_random_states()
-    runtimes = [session.runtime for session in [sessions.current()] if session and not session.runtime.busy]
-    for runtime in runtimes:
+    # A forward may write to these too, as to a codebook or to a queue that is too large for a `State`.
+    tensors = (it for it in (*model.parameters(), *model.buffers()) if type(it) in PLAIN_TYPES)
+    backup = Backup(it for it in tensors if it.layout is torch.strided and readable(it) is not None)
+    session = sessions.current()
+    runtime = session.runtime if session and not session.runtime.busy else None
+    if runtime is not None:
         runtime.busy = True
     try:
         yield
     finally:
         start.restore()
+        backup.restore()
         set_random_states(states)
         set_host_random_states(host_states)
-        for runtime in runtimes:
+        if runtime is not None:
             runtime.busy = runtime.stopped

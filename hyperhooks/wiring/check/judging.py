@@ -47,9 +47,8 @@ def judge(runtime: Runtime, make_lab: Callable[[], Lab] | None, handover: Handov
             if lab is not None:
                 _free_memory(lab)
             if run.rank == 0:
-                _lead(
-                    collector, lab, ranks, "the script failed" if has_failed else "no pass could be recorded"
-                )
+                why_not = "the script failed" if has_failed else "no pass could be recorded"
+                _lead(collector, lab, ranks, why_not)
             elif ranks is not None:
                 ranks.follow(lab)
     except Exception as error:
@@ -71,9 +70,10 @@ def _free_memory(lab: Lab) -> None:
 
 
 def _lead(collector: Collector, lab: Lab | None, ranks: Ranks | None, why_not: str) -> None:
-    for name in EXPERIMENTS:
-        collector.ledger.declare([name]) if lab else collector.ledger.blind(name, why_not)
+    collector.ledger.declare(EXPERIMENTS)
     if lab is None:
+        for name in EXPERIMENTS:
+            collector.ledger.blind(name, why_not)
         collector.add_lapse("check", Lapse("unseen", f"no experiment ran, as {why_not}"))
         return
     lab.tell_ranks = ranks.tell if ranks else None

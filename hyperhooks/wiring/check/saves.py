@@ -13,6 +13,7 @@ from typing import Any
 
 from hyperhooks.collector import tell
 from hyperhooks.runtime.imports import ImportWatcher
+from hyperhooks.wiring.check.after_loop import opens_to_write
 from hyperhooks.wiring.check.handover import Handover
 
 # These write one file. Each has the place and the name of the argument that says which.
@@ -37,17 +38,8 @@ _UPLOADERS = {
     "mlflow": ("set_tracking_uri",),
 }
 _CHECKPOINTS = (
-    ".pt",
-    ".pth",
-    ".ckpt",
-    ".safetensors",
-    ".bin",
-    ".pkl",
-    ".pickle",
-    ".npy",
-    ".npz",
-    ".onnx",
-    ".tar",
+    *(".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".onnx"),
+    *(".pkl", ".pickle", ".npy", ".npz", ".tar"),
 )
 _CACHES = ("torchinductor", ".triton")
 
@@ -135,9 +127,8 @@ class SaveGuard:
         """Python is about to open, replace or delete a file. That cannot be left out, only prevented."""
         if event not in ("open", "os.rename", "os.remove") or os.getpid() != self._process:
             return
-        path = args[event == "os.rename"]
-        if isinstance(path, int) or (event == "open" and not args[2] & (os.O_WRONLY | os.O_RDWR)):
+        if event == "open" and not opens_to_write(args):
             return
-        name = os.fsdecode(path)
+        name = os.fsdecode(args[1] if event == "os.rename" else args[0])
         if name.endswith(_CHECKPOINTS) and not any(part in name for part in _CACHES) and self._has_begun():
             self._on_save(False)

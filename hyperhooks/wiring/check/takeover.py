@@ -29,7 +29,7 @@ from hyperhooks.experiments.lab.state import State
 from hyperhooks.experiments.lab.tape import Tape
 from hyperhooks.runtime.core import Runtime
 from hyperhooks.runtime.patching import observe
-from hyperhooks.wiring.check.cleanup import call_before_cleanup
+from hyperhooks.wiring.check.after_loop import AfterLoop
 from hyperhooks.wiring.check.handover import Handover
 from hyperhooks.wiring.check.judging import judge, wait_to_be_ended
 from hyperhooks.wiring.check.saves import SaveGuard
@@ -59,6 +59,7 @@ class Takeover(Hook):
             runtime, Optimizer, "__init__", after=lambda *_: None if self._uses_compile else self._record()
         )
         SaveGuard(handover, lambda: bool(self._passes) and not runtime.busy, self._on_save)
+        self._after_loop = AfterLoop(self._on_cleanup, self._on_effect)
 
     def _models(self) -> list[torch.nn.Module]:
         return [model for root in self._run.roots if (model := root.module) is not None]
@@ -142,9 +143,9 @@ class Takeover(Hook):
         loss = tensors[0] if isinstance(tensors, (list, tuple)) and len(tensors) == 1 else tensors
         if self._is_recording and isinstance(loss, torch.Tensor):
             tape, passes = self._recorder.cut(loss), self._updates[self._run.steps]
-            if tape is not None:
+            if tape is not None and loss.numel() == 1 and len(passes) < _KEPT_PASSES:
                 tape.adds_to_last = self._gradients_are_as_left() is not False
-            passes += [tape] if tape is not None and loss.numel() == 1 and len(passes) < _KEPT_PASSES else []
+                passes.append(tape)
             for step in list(self._updates)[: -_KEPT_UPDATES - 1]:
                 del self._updates[step]
         self._names.refresh()
@@ -158,7 +159,7 @@ class Takeover(Hook):
         # The handler that was registered last runs first.
         atexit.unregister(self._at_exit)
         atexit.register(self._at_exit)
-        self._runtime.shield(call_before_cleanup, self._on_cleanup)
+        self._runtime.shield(self._after_loop.see_loop)
         steps = self._run.steps
         # Ranks must all stop at one step, so the clock counts only for a single process.
         is_slow = self._run.world_size == 1 and time.monotonic() - self._began > self._handover.seconds
@@ -181,15 +182,24 @@ class Takeover(Hook):
         is_alone = self._run.world_size == 1
         is_ready = is_alone and any(self._updates.values()) and not is_failure(sys.exc_info()[1])
         if is_ready or not can_be_left_out:
-            tell(f"hyperhooks: the script is about to save at {source_line(own_code=True)}, so it ends here.")
-            self._take_over(has_failed=is_failure(sys.exc_info()[1]))
+            self._end_early(f"is about to save at {source_line(own_code=True)}")
         self._hurries = is_alone
 
     def _on_cleanup(self) -> None:
         """A script that fails goes on, so that it shows its own error."""
         if os.getpid() == self._process and not is_failure(sys.exc_info()[1]):
-            tell(f"hyperhooks: the script has reached the `finally` at {source_line()}, so it ends here.")
-            self._take_over()
+            self._end_early(f"has reached the `finally` at {source_line()}")
+
+    def _on_effect(self, effect: str) -> None:
+        """Not with several ranks, which must all stop at one place, nor after a warm-up with no update."""
+        is_training_thread = (os.getpid(), get_ident()) == (self._process, self._runtime.thread)
+        has_trained = self._run.world_size == 1 and self._run.steps > 0
+        if is_training_thread and has_trained and not (self._is_over or is_failure(sys.exc_info()[1])):
+            self._end_early(f"has left its loop and is about to {effect} at {source_line(own_code=True)}")
+
+    def _end_early(self, reason: str) -> None:
+        tell(f"hyperhooks: the script {reason}, so it ends here.")
+        self._take_over(has_failed=is_failure(sys.exc_info()[1]))
 
     def _take_over(self, has_failed: bool = False) -> None:
         try:
