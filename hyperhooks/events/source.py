@@ -60,7 +60,10 @@ def source_line(own_code: bool = False) -> str | None:
     return lines.own if own_code else lines.nearest
 
 
+def first_line(error: BaseException) -> str:
+    return str(error).partition("\n")[0][:200]
+
+
 def describe_failure(error: BaseException) -> str:
     place = traceback.extract_tb(error.__traceback__)[-1]
-    text = str(error).partition("\n")[0][:200]
-    return f"{type(error).__name__}: {text}, at {short_path(place.filename)}:{place.lineno}"
+    return f"{type(error).__name__}: {first_line(error)}, at {short_path(place.filename)}:{place.lineno}"

@@ -4,47 +4,29 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from hyperhooks.collector.context import Context
 from hyperhooks.events import GradientNorms, RunState
-from hyperhooks.events.operators import LOSS_CODE
 from hyperhooks.findings import Finding
 from hyperhooks.hooks.nan import wording
-from hyperhooks.hooks.nan.causes import Cause, Fate, Origin
+from hyperhooks.hooks.nan.causes import Case, Cause, Fate, Origin
 from hyperhooks.hooks.nan.entries import Segment
 from hyperhooks.hooks.nan.evidence import Evidence
 from hyperhooks.hooks.nan.follow_up import FollowUp
-from hyperhooks.hooks.nan.playback import why_unplayable
+from hyperhooks.hooks.nan.player import why_unplayable
 from hyperhooks.hooks.nan.search import Search
+from hyperhooks.hooks.nan.skips import Skips, scale_may_be_too_high, uses_float16
 from hyperhooks.hooks.nan.updates import Ruin, Updates
 from hyperhooks.hooks.nan.weights import copy_weights
 
 CHECK = "nan-origin"
 _NORMS_KEPT = 20
-_SKIPPED_OVERFLOWS_ALLOWED = 2
 _MOST_SURVIVALS = 8
 """Each look costs some steps' time, and a loop may survive a NaN on every step."""
-_HOPELESS_SCALE = 1
-
-
-@dataclass
-class _Case:
-    step: int
-    segment: Segment | None
-    norms: GradientNorms | None
-    loss: float | None
-    origin: Origin
-    may_rerun: bool
-    earlier_weights: dict[int, Tensor] = field(default_factory=dict)
-
-    @property
-    def bad_loss(self) -> bool:
-        return not math.isfinite(self.loss or 0.0)
 
 
 class Cases:
@@ -53,11 +35,11 @@ class Cases:
         self.follow_up = FollowUp()
         self.history: deque[tuple[int, float]] = deque(maxlen=_NORMS_KEPT)
         self.loop_skips = False
-        self._open: _Case | None = None
+        self._open: Case | None = None
         self._lost_step: int | None = None
         self._looks_left = dict.fromkeys(Fate, _MOST_SURVIVALS)
-        self._skipped_overflows = 0
-        self._has_exact_origin = self._has_alarm = self._told_of_scale = False
+        self._skips = Skips()
+        self._has_exact_origin = self._has_alarm = False
 
     @property
     def is_lost(self) -> bool:
@@ -67,28 +49,30 @@ class Cases:
     def is_open(self) -> bool:
         return self._open is not None
 
+    @property
+    def _still_looks(self) -> bool:
+        """False once the run has survived so many NaNs in one way that more looks would tell nothing new."""
+        return all(self._looks_left.values())
+
     def see_loss(self, segment: Segment, loss: Tensor, context: Context) -> None:
-        if self._search.traces_every_step or all(self._looks_left.values()):
+        if self._search.traces_every_step or self._still_looks:
             self._search.see_loss(segment, loss)
         self._expect_more(context.run)
 
     def see_gradients(self, segment: Segment, context: Context) -> None:
         norms = segment.norms
-        if (
-            norms is not None
-            and not segment.bad_loss
-            and (norms.loss_scale is None or not _uses_float16(segment))
-        ):
-            if all(self._looks_left.values()):
-                self._search.see_gradients(segment, context.run)
-            self._expect_more(context.run)
+        if norms is None or segment.bad_loss or (norms.loss_scale is not None and uses_float16(segment)):
+            return
+        if self._still_looks:
+            self._search.see_gradients(segment, context.run)
+        self._expect_more(context.run)
 
     def _expect_more(self, run: RunState) -> int:
         """How many steps are taped from here. The very next batch may be bad too."""
-        if self._search.traces_every_step or self._has_exact_origin or not all(self._looks_left.values()):
+        if self._search.traces_every_step or self._has_exact_origin or not self._still_looks:
             return 0
         if why_unplayable(run):
-            if not any(root.compiled for root in run.roots):
+            if not _has_compiled_code(run):
                 return 0  # with compiled blocks, it is these that are read from now on
         elif all("" in root.compiled for root in run.roots):
             return 0  # every step is on the tape already
@@ -102,6 +86,7 @@ class Cases:
         context: Context,
         unsafe: str = "",
     ) -> None:
+        """Find its origin, and report it once its fate is known. `unsafe` says why nothing may be played."""
         run = context.run
         loss = segment.loss if segment is not None else norms.loss if norms is not None else None
         if self._lost_step == run.step or (self._open is not None and fate is Fate.OPEN):
@@ -112,11 +97,10 @@ class Cases:
             return
         if fate.is_survived and not self._is_worth_a_look(segment, norms, loss, fate, run):
             return
-        case = _Case(
-            run.step, segment, norms, loss, self._search.without_harm(segment, context, unsafe), not unsafe
-        )
-        case.may_rerun &= not self._search.traces_every_step or any(root.compiled for root in run.roots)
-        case.may_rerun &= not case.origin.in_compiled_code
+        origin = self._search.without_harm(segment, context, unsafe)
+        was_traced = self._search.traces_every_step and not _has_compiled_code(run)
+        may_rerun = not (unsafe or was_traced or origin.in_compiled_code)
+        case = Case(run.step, segment, norms, loss, origin, may_rerun)
         if fate is not Fate.OPEN:
             return self._close(case, fate, context)
         if context.would_stop(self._finding(case, Fate.LOST, context)):
@@ -140,9 +124,9 @@ class Cases:
         if segment is not None:
             segment.examined = True
         if fate is Fate.SKIPPED and math.isfinite(loss or 0.0) and norms is not None and segment is not None:
-            if self._told_of_scale:
+            if self._skips.has_named_bad_gradients:
                 return False
-            if _uses_float16(segment) and (norms.loss_scale or 0.0) >= 4 * _HOPELESS_SCALE:
+            if scale_may_be_too_high(segment, norms):
                 # A scaler starts too high on purpose, so its first skips mean nothing.
                 has_trained = any(math.isfinite(norm) for _, norm in self.history)
                 if not (has_trained and self.follow_up.after_overflow(run.step)):
@@ -157,11 +141,12 @@ class Cases:
         """Close the case that waits for an update. False if there is none."""
         case, self._open = self._open, None
         if case is not None:
-            self._looks_left[Fate.OPEN] -= fate.is_survived and self._looks_left[Fate.OPEN] > 0
+            if fate.is_survived and self._looks_left[Fate.OPEN]:
+                self._looks_left[Fate.OPEN] -= 1
             self._close(case, fate, context)
         return case is not None
 
-    def _close(self, case: _Case, fate: Fate, context: Context) -> None:
+    def _close(self, case: Case, fate: Fate, context: Context) -> None:
         run = context.run
         if case.segment is not None and case.may_rerun and not case.origin.is_exact:
             ends = run.exiting or context.would_stop(self._finding(case, fate, context))
@@ -177,39 +162,15 @@ class Cases:
         if run.world_size > 1 and not case.bad_loss and case.origin.cause is Cause.UNKNOWN:
             context.blind("the gradients may have gone bad on another rank")
             self._expect_more(run)
-        elif self._is_news(case, fate):
+        elif fate is not Fate.SKIPPED or self._skips.is_news(case):
             self._report(case, fate, context)
         if not fate.is_survived or case.origin.cause is Cause.WEIGHT:
             self._lose(case.step, context)
 
-    def _is_news(self, case: _Case, fate: Fate) -> bool:
-        if fate is not Fate.SKIPPED:
-            return True
-        if case.bad_loss:
-            return not _is_loss_scaling(case.origin)
-        scale = case.norms.loss_scale if case.norms is not None else None
-        in_float16 = case.segment is None or _uses_float16(case.segment)
-        could_be_scale = case.origin.cause is Cause.OVERFLOW or (in_float16 and not case.origin.is_exact)
-        if could_be_scale and (scale or 0.0) >= _HOPELESS_SCALE:
-            return False
-        self._told_of_scale = case.origin.is_exact
-        return True
-
-    def _is_alarm(self, case: _Case, fate: Fate) -> bool:
-        if fate is not Fate.SKIPPED:
-            return fate is not Fate.DROPPED
-        if case.norms is not None and case.norms.loss_scale is None:
-            return True  # only under a loss scale are some skips expected
-        # No smaller scale cures a bad loss, but a rare overflow in forward costs only its batch.
-        may_be_overflow = case.origin.cause is Cause.OVERFLOW or case.origin.is_guess
-        return case.bad_loss and not (
-            may_be_overflow and self._skipped_overflows < _SKIPPED_OVERFLOWS_ALLOWED
-        )
-
     def _latest_norms(self) -> list[dict[str, float]]:
         return [{"step": step, "norm": norm} for step, norm in self.history]
 
-    def _finding(self, case: _Case, fate: Fate, context: Context, taped_steps: int = 0) -> Finding:
+    def _finding(self, case: Case, fate: Fate, context: Context, taped_steps: int = 0) -> Finding:
         run, origin = context.run, case.origin
         facts: dict[str, Any] = {
             "loss": case.loss,
@@ -221,20 +182,19 @@ class Cases:
             facts["nearest_parameter"] = bad[-1] if bad else None
         finding = replace(wording.finding_for(origin, case.bad_loss, facts), step=case.step)
         if origin.cause is Cause.UNKNOWN:
-            compiled = any(root.compiled for root in run.roots)
-            finding = replace(
-                finding, remediation=wording.how_to_see_more(self._search.traces_every_step, compiled)
-            )
+            advice = wording.how_to_see_more(self._search.traces_every_step, _has_compiled_code(run))
+            finding = replace(finding, remediation=advice)
         if not fate.is_survived:
             return finding
-        return wording.as_survived(finding, fate, self._is_alarm(case, fate), origin.is_guess, taped_steps)
+        is_alarm = self._skips.is_alarm(case) if fate is Fate.SKIPPED else fate is not Fate.DROPPED
+        return wording.as_survived(finding, fate, is_alarm, origin.is_guess, taped_steps)
 
-    def _report(self, case: _Case, fate: Fate, context: Context) -> None:
+    def _report(self, case: Case, fate: Fate, context: Context) -> None:
         origin = case.origin
         taped_steps = self._expect_more(context.run) if fate.is_survived and origin.is_guess else 0
         finding = self._finding(case, fate, context, taped_steps)
         may_grow = fate is Fate.SKIPPED and case.bad_loss and not finding.is_alarm
-        self._skipped_overflows += may_grow
+        self._skips.forward_overflows += may_grow
         if fate.is_survived and origin.is_guess:
             if self._has_exact_origin and (self._has_alarm or not finding.is_alarm):
                 return
@@ -269,25 +229,12 @@ class Cases:
             context.sleep()
 
 
-def _uses_float16(segment: Segment) -> bool:
-    cast = (dtype for entry in segment.entries for _, dtype in entry.autocast)
-    weights = (param.tensor for call in segment.calls for param in call.root.parameters)
-    stored = (weight.dtype for weight in weights if weight is not None)
-    if any(graph.may_use_float16 for graph in segment.graphs):
-        return True
-    return not segment.entries or torch.float16 in cast or torch.float16 in stored
+def _has_compiled_code(run: RunState) -> bool:
+    return any(root.compiled for root in run.roots)
 
 
 def _may_be_received(origin: Origin, segment: Segment | None) -> bool:
+    """Whether the bad value may have come from another rank."""
     kept = origin.taint.kept if origin.taint is not None else None
     gathered = kept is not None and kept.module is None and segment is not None and segment.communicates
     return gathered or origin.cause is Cause.UNTRACED
-
-
-def _is_loss_scaling(origin: Origin) -> bool:
-    """Whether the loss overflowed only as GradScaler multiplied it."""
-    if origin.cause is not Cause.OVERFLOW or origin.taint is None:
-        return False
-    birth = origin.taint.birth
-    site = birth.place.site
-    return site is not None and (site.module, site.operator, birth.output.numel) == (LOSS_CODE, "mul", 1)

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import partial
 
 from torch import Tensor
 
 from hyperhooks._torch.modules import own_tensors
 from hyperhooks.analysis.replay import Trial, try_operator
-from hyperhooks.events import RunState
+from hyperhooks.events import GradientNorms, RunState
 from hyperhooks.hooks.nan.entries import Segment
 from hyperhooks.hooks.nan.graph import Sighting
-from hyperhooks.hooks.nan.tape import address_of
-from hyperhooks.hooks.nan.tracer import Birth, Taint, count_bad
+from hyperhooks.hooks.nan.tracer import Birth, Taint
+from hyperhooks.hooks.nan.values import address_of, count_bad
 from hyperhooks.hooks.nonfinite import bad_among
 from hyperhooks.records import Stats
 from hyperhooks.tensors import tensor_stats
@@ -59,10 +61,6 @@ class NoOrigin(Exception):
     """Says why a step was not played again."""
 
 
-def first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0][:150]
-
-
 @dataclass(frozen=True)
 class Origin:
     cause: Cause
@@ -81,6 +79,23 @@ class Origin:
     """Not even the cause is sure."""
     in_compiled_code: bool = False
     """That is where it is or may be, and running the model uncompiled would tell of other arithmetic."""
+
+
+@dataclass
+class Case:
+    """A bad micro-batch and what is known of its origin."""
+
+    step: int
+    segment: Segment | None
+    norms: GradientNorms | None
+    loss: float | None
+    origin: Origin
+    may_rerun: bool
+    earlier_weights: dict[int, Tensor] = field(default_factory=dict)
+
+    @property
+    def bad_loss(self) -> bool:
+        return not math.isfinite(self.loss or 0.0)
 
 
 def origin_of(taint: Taint, run: RunState) -> Origin:
@@ -141,12 +156,12 @@ def origin_at_sight(
     ]
     if segment is not None and sighting is not None and sighting.address:
         line = next((entry.site.lines.nearest for entry in segment.entries if entry.model), None)
-        proof = {"sighting": sighting, "source": line, "is_exact": True}
+        proven = partial(Origin, sighting=sighting, source=line, is_exact=True)
         if found := _bad_weight_at(sighting.address, run):
-            return Origin(Cause.WEIGHT, None, *found, **proof)  # type: ignore[arg-type]
+            return proven(Cause.WEIGHT, None, *found)
         for kept in inputs:
             if kept.address == sighting.address and any(count_bad(kept.value)):
-                return Origin(Cause.DATA, None, kept.name, tensor_stats(kept.value), **proof)  # type: ignore[arg-type]
+                return proven(Cause.DATA, None, kept.name, tensor_stats(kept.value))
     # An infinity may be a mask, and NaN may mark missing values that the model fills in.
     for kept in inputs:
         if count_bad(kept.value)[0]:

@@ -16,13 +16,14 @@ from torch import Tensor
 from hyperhooks._torch.modes import no_dispatch
 from hyperhooks.collector.context import Context
 from hyperhooks.events.graphs import Values
-from hyperhooks.hooks.nan.causes import Cause, NoOrigin, Origin, first_line
+from hyperhooks.events.source import first_line
+from hyperhooks.hooks.nan.causes import Cause, NoOrigin, Origin
 from hyperhooks.hooks.nan.entries import Entry, Kept, Link, Segment
 from hyperhooks.hooks.nan.fused import FusingSandbox
 from hyperhooks.hooks.nan.pieces import Piece
 from hyperhooks.hooks.nan.playback import Playback
-from hyperhooks.hooks.nan.tape import address_of, is_unchanged
-from hyperhooks.hooks.nan.tracer import Birth, Taint, Tracer, count_bad
+from hyperhooks.hooks.nan.tracer import Birth, Taint
+from hyperhooks.hooks.nan.values import address_of, count_bad, is_unchanged
 from hyperhooks.tensors.autocast import autocast_restored
 from hyperhooks.tensors.unwrap import readable, unobserved
 
@@ -59,7 +60,7 @@ def _doubted(origin: Origin, reason: str) -> Origin:
 class _GraphPlayback(Playback):
     def __init__(self, spares_overflows: bool) -> None:
         self._fusing = FusingSandbox(spares_overflows)
-        super().__init__(Tracer(), self._fusing)
+        super().__init__(self._fusing)
         self._failure = ""
         self._has_missed_bad_output = False
         self._contradicted: set[Birth] = set()

@@ -22,8 +22,7 @@ from hyperhooks._torch.autograd import (
 )
 from hyperhooks.events import Call, GradientNorms
 from hyperhooks.events.operators import LOSS_CODE
-from hyperhooks.hooks.nan.tape import address_of
-from hyperhooks.hooks.nan.tracer import count_bad, only_minus_infinity
+from hyperhooks.hooks.nan.values import address_of, count_bad, only_minus_infinity
 
 _MOST_SUSPECTS = 6
 _ONLY_MOVES = re.compile(
@@ -71,9 +70,8 @@ def _ranked(nodes: Sequence[Node], calls: Sequence[Call]) -> list[Suspect]:
     computing = [suspect for suspect in suspects if not _ONLY_MOVES.fullmatch(suspect.operator)]
 
     def is_unlikely(suspect: Suspect) -> bool:
-        is_known = (
-            suspect.operator.islower() or "Linear" in suspect.operator
-        )  # DeepSpeed's and Megatron's own
+        # torch's operators are in lower case. DeepSpeed and Megatron have linear functions of their own.
+        is_known = suspect.operator.islower() or "Linear" in suspect.operator
         return is_known and not _OFTEN_GUILTY.fullmatch(suspect.operator)
 
     return sorted(computing, key=is_unlikely)[:_MOST_SUSPECTS]

@@ -30,11 +30,11 @@ from hyperhooks.hooks.nan.cases import CHECK, Cases
 from hyperhooks.hooks.nan.causes import Fate
 from hyperhooks.hooks.nan.entries import Segment
 from hyperhooks.hooks.nan.evidence import Evidence
-from hyperhooks.hooks.nan.playback import why_unplayable
+from hyperhooks.hooks.nan.player import why_unplayable
 from hyperhooks.hooks.nan.search import Search
 from hyperhooks.hooks.nan.shards import ShardedCalls
-from hyperhooks.hooks.nan.tracer import count_bad
 from hyperhooks.hooks.nan.updates import Updates
+from hyperhooks.hooks.nan.values import count_bad
 from hyperhooks.hooks.nonfinite import bad_among, left_bad_weights
 
 _HOST_READS = frozenset({"item", "__bool__", "__float__", "tolist", "numpy"})

@@ -18,8 +18,7 @@ from hyperhooks._torch.tensors import base_of
 from hyperhooks.collector.context import Context
 from hyperhooks.events.operators import Operator
 from hyperhooks.hooks.nan.entries import Entry, Kept, Link, Opened, Segment, rebuild
-from hyperhooks.hooks.nan.playback import Player, is_stand_in
-from hyperhooks.hooks.nan.tracer import Tracer
+from hyperhooks.hooks.nan.player import Player, is_stand_in
 from hyperhooks.tensors.nested import flatten
 from hyperhooks.tensors.origins import ByStorage
 from hyperhooks.tensors.random_state import set_host_random_states, set_random_states
@@ -27,8 +26,8 @@ from hyperhooks.tensors.unwrap import unobserved
 
 
 class Rerun(Player):
-    def __init__(self, tracer: Tracer, earlier_weights: dict[int, Tensor]) -> None:
-        super().__init__(tracer)
+    def __init__(self, earlier_weights: dict[int, Tensor]) -> None:
+        super().__init__()
         self._earlier_weights = earlier_weights
         self._own: ByStorage[bool] = ByStorage()
         self._undo: list[tuple[Tensor, Tensor]] = []

@@ -14,20 +14,20 @@ from hyperhooks.hooks.nan import causes, compiled, graph
 from hyperhooks.hooks.nan.causes import Cause, NoOrigin, Origin
 from hyperhooks.hooks.nan.entries import Link, Segment
 from hyperhooks.hooks.nan.graph import Sighting
-from hyperhooks.hooks.nan.playback import Playback, why_unplayable
+from hyperhooks.hooks.nan.playback import Playback
+from hyperhooks.hooks.nan.player import why_unplayable
 from hyperhooks.hooks.nan.rerun import Rerun
 from hyperhooks.hooks.nan.tape import Tape
-from hyperhooks.hooks.nan.tracer import Tracer
 from hyperhooks.tensors.sandbox import Sandbox
 
-GOES_ON = "the run goes on, so its code was not run again"
+_GOES_ON = "the run goes on, so its code was not run again"
 
 
 class Search:
     traces_every_step = False
 
-    def __init__(self) -> None:
-        self.tape = Tape()
+    def __init__(self, tape: Tape | None = None) -> None:
+        self.tape = tape or Tape()
 
     def see_loss(self, segment: Segment, loss: Tensor) -> None:
         """The loss is bad, and backward has not yet freed its graph."""
@@ -64,7 +64,7 @@ class Search:
         if segment is not None and segment.clue is None and not segment.bad_loss:
             self.see_gradients(segment, context.run)
         sighting = segment.clue if segment is not None and isinstance(segment.clue, Sighting) else None
-        origin = causes.origin_at_sight(segment, sighting, context.run, reason or GOES_ON)
+        origin = causes.origin_at_sight(segment, sighting, context.run, reason or _GOES_ON)
         return replace(origin, in_compiled_code=in_compiled_code)
 
     def _by_playback(self, segment: Segment, context: Context) -> Origin | None:
@@ -76,7 +76,7 @@ class Search:
             raise NoOrigin(segment.unplayable or reason)
         if segment.graphs:
             return compiled.find_origin(segment, self.tape.needed_by(segment), context)
-        return Playback(Tracer(), Sandbox()).find(segment, self.tape.needed_by(segment), context)
+        return Playback(Sandbox()).find(segment, self.tape.needed_by(segment), context)
 
     def by_rerun(
         self, segment: Segment, known: Origin, weights: dict[int, Tensor], context: Context
@@ -85,7 +85,7 @@ class Search:
         try:
             if obstacle := why_unplayable(context.run):
                 raise NoOrigin(known.detail or obstacle)
-            if origin := Rerun(Tracer(), weights).find(segment, self.tape.needed_by(segment), context):
+            if origin := Rerun(weights).find(segment, self.tape.needed_by(segment), context):
                 return origin
             reason = "it did not come again in a replay" + ", which runs uncompiled" * bool(segment.graphs)
         except NoOrigin as error:

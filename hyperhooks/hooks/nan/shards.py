@@ -19,7 +19,7 @@ from hyperhooks.events.operators import Site
 from hyperhooks.hooks.nan.causes import NoOrigin
 from hyperhooks.hooks.nan.entries import Entry, Kept, Link, Segment
 from hyperhooks.hooks.nan.tape import graph_entry
-from hyperhooks.hooks.nan.tracer import only_minus_infinity
+from hyperhooks.hooks.nan.values import only_minus_infinity
 from hyperhooks.hooks.nan.weights import spare_host_bytes
 from hyperhooks.tensors.nested import flatten
 from hyperhooks.tensors.norms import Norms

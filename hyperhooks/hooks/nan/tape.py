@@ -19,11 +19,12 @@ from hyperhooks.events.graphs import Graph, GraphCall
 from hyperhooks.events.model import unwrap
 from hyperhooks.events.operators import LOSS_CODE, Site, TorchCall, calling_lines
 from hyperhooks.hooks.nan.entries import PLAIN, Entry, Kept, Link, Segment, rebuild
+from hyperhooks.hooks.nan.values import address_of, is_unchanged
 from hyperhooks.tensors.autocast import autocast_state
 from hyperhooks.tensors.nested import flatten
 from hyperhooks.tensors.random_state import quick_host_random_states, random_states
 from hyperhooks.tensors.raw import size_in_bytes
-from hyperhooks.tensors.unwrap import storage_of, write_count
+from hyperhooks.tensors.unwrap import write_count
 
 _COPIED_BYTES = 2**20
 """A tensor up to this size is copied, since the loop may reuse its buffer. A larger one is only held."""
@@ -52,15 +53,6 @@ def _traits(function: Any) -> tuple[str, bool, bool]:
     name = getattr(function, "__name__", "")
     playable = bool(name) and is_torch_builtin(function) and name not in _GIVES_MEMORY_AWAY
     return name, playable, bool(_MAY_DRAW.search(name))
-
-
-def is_unchanged(tensor: Tensor, version: int | None) -> bool:
-    return write_count(tensor) == version
-
-
-def address_of(tensor: Tensor) -> int:
-    storage = storage_of(tensor) if type(tensor) in (Tensor, Parameter) else None
-    return 0 if storage is None else storage.data_ptr()
 
 
 def _is_too_large(segment: Segment) -> bool:

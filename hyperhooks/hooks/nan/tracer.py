@@ -6,7 +6,6 @@ Healthy code makes such values too, so none is a fault until it reaches the loss
 from __future__ import annotations
 
 import math
-import struct
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -17,20 +16,17 @@ from hyperhooks.analysis.operator_call import OperatorCall
 from hyperhooks.analysis.replay import MOST_INPUT_BYTES
 from hyperhooks.events.operators import Operator, Site
 from hyperhooks.hooks.nan.entries import Kept
-from hyperhooks.hooks.nan.tape import address_of
+from hyperhooks.hooks.nan.values import address_of, count_bad, only_minus_infinity
 from hyperhooks.records import Stats
 from hyperhooks.tensors import tensor_stats
-from hyperhooks.tensors.measure import measure
 from hyperhooks.tensors.nested import flatten
 from hyperhooks.tensors.origins import ByStorage
 from hyperhooks.tensors.raw import size_in_bytes
-from hyperhooks.tensors.transfer import Fetch
 from hyperhooks.tensors.unwrap import local, readable, storage_of, unobserved
 
-_COUNTS = struct.Struct("<32x2q")  # NaN and infinite values, in `records.PACKED`
 _IGNORE_SELF = ("copy_", "fill_", "zero_", "bernoulli_", "normal_", "uniform_", "random_", "exponential_")
 _NORMALISERS = ("softmax", "logsumexp", "attention")
-_ARITHMETIC = ("mul", "div", "add", "sub", "rsub")
+ARITHMETIC = ("mul", "div", "add", "sub", "rsub")
 
 
 class Place(NamedTuple):
@@ -80,24 +76,6 @@ class _Bad(NamedTuple):
     nan: int
     inf: int
     taint: Taint | None
-
-
-def count_bad(tensor: Tensor) -> tuple[int, int]:
-    """How many values are NaN, and how many infinite."""
-    if not (tensor.dtype.is_floating_point or tensor.dtype.is_complex):
-        return 0, 0
-    packed = measure(tensor, False, False)[1]
-    if packed is None:
-        return 0, 0
-    return _COUNTS.unpack_from(packed if isinstance(packed, bytes) else Fetch([packed]).result()[0])
-
-
-def only_minus_infinity(tensor: Tensor) -> bool:
-    with unobserved():
-        values = readable(local(tensor))
-        if values is None or values.is_sparse or values.is_complex():
-            return False
-        return bool(((values.float() if values.element_size() == 1 else values) < math.inf).all())
 
 
 def _is_read(operator: str, name: str, arguments: dict[str, Any]) -> bool:
@@ -225,4 +203,4 @@ def _must_cope_with_masks(operator: str, taint: Taint) -> bool:
     """Whether the fault is this operator's use of a mask, and not the -inf itself."""
     if any(word in operator for word in _NORMALISERS):
         return True
-    return operator.rstrip("_") in _ARITHMETIC and taint.kept is None and taint.birth.place.node is None
+    return operator.rstrip("_") in ARITHMETIC and taint.kept is None and taint.birth.place.node is None

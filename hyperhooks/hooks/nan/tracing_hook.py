@@ -21,8 +21,8 @@ class _TracedSearch(Search):
     traces_every_step = True
 
     def __init__(self, tracer: Tracer) -> None:
+        super().__init__(Tape(tracer.label))
         self._tracer = tracer
-        self.tape = Tape(tracer.label)
 
     def see_loss(self, segment: Segment, loss: Tensor) -> None:
         segment.clue = self._tracer.taint_of(loss)

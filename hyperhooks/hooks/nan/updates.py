@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from hyperhooks.events import AfterUpdate, BeforeUpdate, Param, RunState
 from hyperhooks.events.source import source_line
 from hyperhooks.hooks.nan.causes import Cause, Origin
-from hyperhooks.hooks.nan.tracer import count_bad
+from hyperhooks.hooks.nan.values import count_bad
 from hyperhooks.hooks.nonfinite import bad_among
 from hyperhooks.tensors import tensor_stats
 from hyperhooks.tensors.unwrap import dtype_name, local, unobserved

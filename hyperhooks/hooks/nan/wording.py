@@ -11,7 +11,7 @@ from hyperhooks.events.operators import LOSS_CODE
 from hyperhooks.findings import Code, Finding, Severity
 from hyperhooks.hooks.nan.causes import Cause, Fate, Origin
 from hyperhooks.hooks.nan.graph import Sighting, Suspect
-from hyperhooks.hooks.nan.tracer import Birth, Place, Taint
+from hyperhooks.hooks.nan.tracer import ARITHMETIC, Birth, Place, Taint
 from hyperhooks.records import Stats
 
 # Not scaler-skips-all-steps: one bad batch does not tell that no step ever gets through.
@@ -212,7 +212,7 @@ def _reason(origin: Origin, taint: Taint) -> str:
         return "a domain error, since it has no finite result for these inputs"
     if origin.cause is Cause.MASK and taint.mask is not None:
         mask = origin.tensor or _where(taint.mask.birth.place)
-        if birth.place.operator.rstrip("_") in ("mul", "div", "add", "sub", "rsub"):
+        if birth.place.operator.rstrip("_") in ARITHMETIC:
             return f"0 * inf or inf - inf, with the -inf of a mask that comes from {mask}"
         return f"a row is fully masked, by the -inf that comes from {mask}"
     if origin.cause is Cause.CONSTANT:
@@ -232,10 +232,10 @@ def _particulars(taint: Taint, bad_loss: bool) -> list[str]:
         lines.append(f"The infinity turns into NaN in {_where(taint.then)}.")
     if birth.inputs:
         lines.append(f"Inputs of {place.operator}" + (f", which {place.node} runs:" if place.node else ":"))
-    return lines + [f"  {name}: {describe(stats)}" for name, stats in list(birth.inputs.items())[:6]]
+    return lines + [f"  {name}: {_describe(stats)}" for name, stats in list(birth.inputs.items())[:6]]
 
 
-def describe(stats: Stats) -> str:
+def _describe(stats: Stats) -> str:
     parts = [f"{stats.dtype} {list(stats.shape)}"]
     if stats.min is not None:
         parts.append(f"min {stats.min:.4g}, max {stats.max:.4g}")
