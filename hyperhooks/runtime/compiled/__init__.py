@@ -1,9 +1,9 @@
 """Sees into `torch.compile` by recomputing its graphs. The generated code and its cache keys do not change.
 
     while Dynamo traces    module_calls.py  notes where each module's call begins and ends
-    before the backend     program.py       copies the graph into a `Program`, which no backend can change
+    before the backend     copying.py       copies the graph into a `Program`, whose steps memory.py sizes up
     at each real call      regions.py       decides whether a hook wants to see it
-    before that call       recompute.py     runs the program, with the events of eager code
+    before that call       recompute.py     runs it in interpreter.py, with the events of eager code
     after it               agreement.py     holds the real results against the recomputed ones
     around that call       taping.py        tells the NaN tape what it was given and what it returned
     after a NaN            replay.py        runs the program with autograd

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hyperhooks.events.compiled import Recomputation
+from hyperhooks.events.source import first_line
 from hyperhooks.findings import TrainingFault
 from hyperhooks.runtime.compiled import memory
 from hyperhooks.runtime.compiled.isolation import EarlySandbox
@@ -21,19 +22,18 @@ from hyperhooks.runtime.compiled.program import (
     Value,
     leaves,
     name_of,
+    why_not_plain,
     with_values,
 )
-from hyperhooks.tensors.unwrap import PLAIN_TYPES
 
 
 class RecomputedFunction(torch.autograd.Function):
     """Stands in for one of the user's, whose results have a gradient though its operators have none."""
 
     @staticmethod
-    def forward(ctx: Any, run: Callable[[], Any], without_gradient: Sequence[int], *inputs: Any) -> Any:
-        result = run()
-        results = result if isinstance(result, tuple) else (result,)
-        ctx.mark_non_differentiable(*(results[index] for index in without_gradient))
+    def forward(ctx: Any, step: Step, run_body: Callable[[Step], Any], *inputs: Any) -> Any:
+        result = run_body(step)
+        step.mark_results(ctx, result)
         return result
 
 
@@ -59,13 +59,12 @@ class Interpreter:
     def outputs(self, inputs: Sequence[Any], before_real_call: bool) -> Sequence[Any]:
         """Raises `CannotRecompute`."""
         program = self.program
-        self._values = {**program.constants, **dict(zip(program.inputs, inputs, strict=True))}
+        self._values = program.first_values(inputs)
         try:
-            for tensor in leaves(list(self._values.values()), Tensor):
-                if type(tensor) not in PLAIN_TYPES:  # its operators are somebody's Python, or collectives
-                    raise CannotRecompute(
-                        f"compiled code that is given a {type(tensor).__name__} is not seen"
-                    )
+            tensors = leaves(list(self._values.values()), Tensor)
+            if reason := why_not_plain(tensors):
+                raise CannotRecompute(reason)
+            for tensor in tensors:
                 self.sandbox.share(tensor)
                 self.state.real.add(id(tensor))
             self._allowance = memory.allowance(program, inputs, before_real_call)
@@ -105,33 +104,22 @@ class Interpreter:
     def _compute(self, step: Step) -> Any:
         try:
             if step.kind is Kind.AUTOGRAD_FUNCTION:
-                return self._apply_function(step)
-            function, (args, kwargs) = step.target, self.read((step.args, step.kwargs))
-            if isinstance(function, str):
-                function, args = getattr(args[0], function), args[1:]
+                return RecomputedFunction.apply(step, self._run_body, *self.read(step.args[0]))
+            function, args, kwargs = step.bound(self._values)
             if self.is_split(step):
                 with InPieces():
                     return self.call(step, function, args, kwargs)
             if step.kind is Kind.CALL:
                 return self.call(step, function, args, kwargs)
-            result = function(*args, **kwargs)
-            torch.set_autocast_cache_enabled(False)  # an `autocast` block turns it on again
-            return result
+            return function(*args, **kwargs)
         except (TrainingFault, CannotRecompute):
             raise
         except Exception as error:  # mostly the user's, which the real call is about to raise
-            text = str(error).partition("\n")[0][:200]
-            raise CannotRecompute(f"recomputing {_describe(step)} failed: {text}") from None
+            raise CannotRecompute(f"recomputing {_describe(step)} failed: {first_line(error)}") from None
 
-    def _apply_function(self, step: Step) -> Any:
-        inputs, outputs = step.args
-
-        def run_body() -> Any:
-            self._run(step.target)
-            return self.read(outputs)
-
-        without_gradient = step.kwargs.get("non_differentiable_idx", ())
-        return RecomputedFunction.apply(run_body, without_gradient, *self.read(inputs))
+    def _run_body(self, step: Step) -> Any:
+        self._run(step.target)
+        return self.read(step.args[1])
 
 
 def _describe(step: Step) -> str:

@@ -74,8 +74,7 @@ class Recomputer(Interpreter):
 
     def _site(self, step: Step) -> Site:
         root: Any = self._runtime.calls.current_pass()[2]
-        lines = Lines(step.lines.nearest or self._caller.nearest, step.lines.own or self._caller.own)
-        return Site(root, LOSS_CODE, "", lines)
+        return Site(root, LOSS_CODE, "", step.lines_in(self._caller))
 
     def call(self, step: Step, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         runtime = self._runtime
@@ -99,7 +98,7 @@ class Recomputer(Interpreter):
 
     def at_result(self, step: Step, result: Tensor) -> None:
         self._dtypes.add(result.dtype)
-        self._makers[step.result] = self._runtime.calls.innermost()[1], self._site(step).lines
+        self._makers[step.result] = self._runtime.calls.innermost()[1], step.lines_in(self._caller)
 
     def _keep(self, outputs: Sequence[Any]) -> None:
         made = (index for index, value in enumerate(self.program.outputs) if value in self._makers)

@@ -18,8 +18,9 @@ from hyperhooks.events import Detail, Mode
 from hyperhooks.events.compiled import CompiledCall
 from hyperhooks.events.source import describe_failure
 from hyperhooks.runtime.compiled import memory
+from hyperhooks.runtime.compiled.copying import copy_graph
 from hyperhooks.runtime.compiled.module_calls import Note, module_at, notes_of, noting
-from hyperhooks.runtime.compiled.program import InlinedModule, Program, copy_graph
+from hyperhooks.runtime.compiled.program import InlinedModule, Program
 from hyperhooks.runtime.compiled.recompute import Recomputer
 from hyperhooks.runtime.compiled.taping import ModuleFinder, Taping
 from hyperhooks.runtime.patching import replace

@@ -1,4 +1,7 @@
-"""Plays a `Program` after its real call, with autograd, so that its backward can be played too."""
+"""Plays a `Program` after its real call, with autograd, so that its backward can be played too.
+
+Unlike an `Interpreter`, it keeps what backward needs, gives no events, and leaves isolation to its caller.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ import torch
 
 from hyperhooks.events.graphs import InPiece, Values
 from hyperhooks.events.model import Node
-from hyperhooks.events.operators import Lines, Site, called_from
+from hyperhooks.events.operators import Site, called_from
 from hyperhooks.runtime.compiled.program import (
     CannotRecompute,
     Kind,
@@ -40,7 +43,7 @@ def play(
     if program.hidden is not None:
         raise CannotRecompute(program.hidden)
     sites = _sites(program, modules, site)
-    values = {**program.constants, **dict(zip(program.inputs, inputs, strict=True))}
+    values = program.first_values(inputs)
     size = _piece_size(len(program.steps))
     for start in range(0, len(program.steps), size):
         steps = program.steps[start : start + size]
@@ -68,8 +71,7 @@ def _sites(program: Program, modules: Mapping[str, Node], call: Site) -> dict[Va
         elif step.kind is Kind.LEAVE_MODULE:
             running = running[:-1] or running
         elif step.result is not None:
-            lines = Lines(step.lines.nearest or call.lines.nearest, step.lines.own or call.lines.own)
-            sites[step.result] = Site(*running[-1], name_of(step.target), lines)
+            sites[step.result] = Site(*running[-1], name_of(step.target), step.lines_in(call.lines))
     return sites
 
 
@@ -91,13 +93,8 @@ def _run(steps: list[Step], sites: dict[Value, Site], values: Values) -> None:
 def _compute(step: Step, sites: dict[Value, Site], values: Values) -> Any:
     if step.kind is Kind.AUTOGRAD_FUNCTION:
         return AutogradFunction.apply(step, sites, values, *with_values(step.args[0], values))
-    args, kwargs = with_values((step.args, step.kwargs), values)
-    if isinstance(step.target, str):
-        return getattr(args[0], step.target)(*args[1:], **kwargs)
-    result = step.target(*args, **kwargs)
-    if step.kind is Kind.SET_STATE:
-        torch.set_autocast_cache_enabled(False)  # the real pass must not pick up our casts
-    return result
+    function, args, kwargs = step.bound(values)
+    return function(*args, **kwargs)
 
 
 class AutogradFunction(torch.autograd.Function):
@@ -107,8 +104,7 @@ class AutogradFunction(torch.autograd.Function):
     def forward(ctx: Any, step: Step, sites: dict[Value, Site], values: Values, *inputs: Any) -> Any:
         _run(step.target, sites, values)
         result, saved = with_values((step.args[1], step.kwargs["saved"]), values)
-        results = result if isinstance(result, tuple) else (result,)
-        ctx.mark_non_differentiable(*(results[i] for i in step.kwargs.get("non_differentiable_idx", ())))
+        step.mark_results(ctx, result)
         ctx.save_for_backward(*leaves(saved, torch.Tensor))
         ctx.others = [None if isinstance(item, torch.Tensor) else item for item in saved]
         ctx.program, ctx.site, ctx.input_count = step.backward, sites[step.result], len(inputs)  # type: ignore[index]

@@ -20,9 +20,17 @@ from hyperhooks.events.loop import TRAIN
 from hyperhooks.events.model import Node, unwrap
 from hyperhooks.objects import items_of
 from hyperhooks.runtime.compiled import memory, replay
-from hyperhooks.runtime.compiled.program import InlinedModule, Kind, Program, Value, in_order, leaves, name_of
+from hyperhooks.runtime.compiled.program import (
+    InlinedModule,
+    Kind,
+    Program,
+    Value,
+    in_order,
+    leaves,
+    name_of,
+    why_not_plain,
+)
 from hyperhooks.runtime.probes.modules import running_modules
-from hyperhooks.tensors.unwrap import PLAIN_TYPES
 
 if TYPE_CHECKING:
     from hyperhooks.runtime.core import Runtime
@@ -124,11 +132,9 @@ class Taping:
         )
 
     def _obstacle(self, tensors: Sequence[Tensor]) -> str | None:
-        if special := next((type(tensor) for tensor in tensors if type(tensor) not in PLAIN_TYPES), None):
-            return f"compiled code that is given a {special.__name__} is not seen"
         if self._backend.records_cuda_graphs and any(tensor.is_cuda for tensor in tensors):
             return "CUDA graphs reuse their memory, so the inputs of compiled code cannot be kept"
-        return None
+        return why_not_plain(tensors)
 
 
 def _paths(nested: Any, path: str = "") -> list[tuple[Value, str]]:

@@ -18,7 +18,7 @@ from hyperhooks._torch.compilations import Place
 from hyperhooks._torch.lookup import Name
 from hyperhooks.events.compilations import Compilation, FailedGuard, GraphBreak
 from hyperhooks.events.source import is_library, is_standard_library, short_path, source_line
-from hyperhooks.runtime.compiled.program import PLUMBING_FOLDERS
+from hyperhooks.runtime.compiled.copying import PLUMBING_FOLDERS
 from hyperhooks.runtime.late_patches import when_imported
 from hyperhooks.runtime.patching import replace
 
