@@ -84,10 +84,10 @@ class Recomputer(Interpreter):
         listeners = runtime.dispatcher.subscribers
         with contextlib.ExitStack() as stack:
             stack.enter_context(called_from(sys._getframe(), self._site(step)))
-            if listeners(FunctionCall.handler, mode) or listeners(FunctionReturn.handler, mode):
+            if listeners[FunctionCall.handler, mode] or listeners[FunctionReturn.handler, mode]:
                 self._functions.events_for = mode
                 stack.enter_context(self._functions)
-            if listeners(Operator.handler, mode) and not self.is_split(step):  # those would be ours
+            if listeners[Operator.handler, mode] and not self.is_split(step):  # those would be ours
                 self._operators.listen(mode)
                 stack.enter_context(self._operators)
             runtime.busy = runtime.stopped  # the modes tell nothing while our own code runs
