@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hyperhooks.collector.context import Context
+from hyperhooks.commas import split_items
 from hyperhooks.config import Ranges
 from hyperhooks.events import (
     CompiledCall,
@@ -38,7 +39,6 @@ from hyperhooks.tensors.nested import flatten
 from hyperhooks.tensors.norms import widest_float
 from hyperhooks.tensors.shards import FlatPiece
 from hyperhooks.tensors.unwrap import PLAIN_TYPES, is_lazy
-from hyperhooks.typed import items_of
 
 KINDS = ("input", "output", "grad_output", "param", "grad")
 CHECK = "statistics"
@@ -48,7 +48,7 @@ _ROOT, _NAME = attrgetter("root"), attrgetter("name")
 
 def name_filter(patterns: str | Iterable[str] | None) -> Callable[[str], Any] | None:
     """Tells the names that globs choose. A glob that matches a module chooses all that is inside it."""
-    patterns = items_of(patterns) if isinstance(patterns, str) else list(patterns or ())
+    patterns = split_items(patterns) if isinstance(patterns, str) else list(patterns or ())
     globs = [
         glob for pattern in patterns for glob in (pattern, f"{pattern}[./]*", pattern.removesuffix(".*"))
     ]
@@ -87,7 +87,7 @@ class StatsHook(Hook):
     ) -> None:
         if not isinstance(every, int) or every < 1:
             raise InputError(f"StatsHook: `every` must be a whole number from 1 up, not {every!r}.")
-        kinds = items_of(kinds) if isinstance(kinds, str) else kinds
+        kinds = split_items(kinds) if isinstance(kinds, str) else kinds
         for kind in set(kinds) - set(KINDS):
             raise InputError(f"StatsHook: unknown kind '{kind}'. {suggestion(kind, KINDS)}")
         try:
