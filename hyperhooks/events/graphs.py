@@ -36,7 +36,7 @@ class Graph:
     written: frozenset[int]
     """The inputs that it changes."""
     buffers: frozenset[int]
-    """The inputs that belong to a module, and are no parameters."""
+    """The inputs that belong to a module: its weights and buffers."""
     may_use_float16: bool
     by_inductor: bool
     has_eager_draws: bool
