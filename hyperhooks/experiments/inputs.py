@@ -6,11 +6,12 @@ from collections.abc import Iterator
 
 import torch
 
-from hyperhooks.experiments.lab.baseline import Baseline, changed_at
+from hyperhooks.experiments.lab.baseline import Baseline
 from hyperhooks.experiments.lab.graph import MOVES, Op, Value, ancestors
-from hyperhooks.experiments.lab.recorder import Tape, argument_names
+from hyperhooks.experiments.lab.laboratory import Lab, Skip
+from hyperhooks.experiments.lab.numbers import changed_at, sample
 from hyperhooks.experiments.lab.replay import Run
-from hyperhooks.experiments.lab.setup import Lab, Skip
+from hyperhooks.experiments.lab.tape import Tape, argument_names
 from hyperhooks.findings import Code, Finding, Severity
 
 INPUT_IGNORED = Code(
@@ -38,15 +39,17 @@ def _read_by_loss(tape: Tape, run: Run) -> set[Value]:
     read = set(run.path[-1:])
     for value in reversed(run.path):
         if value in read and value.op:
-            takes_only_shape = value.op.name.endswith("_like") or value.op.name.startswith("new_")
             # A time step is not read by making the noisy input. Labels are read through their shifted copy.
             is_other_field = value in tape.fields and value.op.name not in MOVES
-            read.update(() if takes_only_shape or is_other_field else value.inputs)
+            read.update(() if value.op.takes_only_shape or is_other_field else value.inputs)
     return read
 
 
 def _varies(value: Value) -> bool:
-    return value.tensor.layout is torch.strided and len(value.tensor.flatten()[: 2**20].unique()) > 1
+    if value.tensor.layout is not torch.strided:
+        return False
+    values = value.tensor.flatten()[: 2**20]
+    return bool((values != values[:1]).any())
 
 
 def _has_effect(base: Baseline, value: Value) -> bool:
@@ -91,7 +94,7 @@ def _finding(base: Baseline, value: Value, entry: Op, name: str) -> Finding:
     message = f"{entry.kind} is given `{name}` at {entry.line}, but changing it does not change the loss.\n"
     message += f"Its last use is {last}, whose result goes nowhere." if last else "Nothing reads it."
     # A batch that is passed whole holds ids and other notes. A causal model needs no mask or lengths.
-    is_signal = len(value.tensor.unique()) > 2 and not _may_be_lengths_or_ids(base.tape, value)
+    is_signal = len(sample(value.tensor, 2**20).unique()) > 2 and not _may_be_lengths_or_ids(base.tape, value)
     is_meant = is_computed_on or (is_signal and name in argument_names(entry.function))
     return INPUT_IGNORED.finding(
         message,
