@@ -25,6 +25,7 @@ from hyperhooks._torch.modules import (
 )
 from hyperhooks.events.keepers import KEEPERS
 from hyperhooks.events.optimizers import gradient_of, own_gradients
+from hyperhooks.names import top_part, trunk_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -96,7 +97,8 @@ class Param:
     @property
     def gradient(self) -> Tensor | None:
         """`main_grad` if there is one, else `grad`. Under ZeRO, this rank's piece, at `FinalGradients`."""
-        return next(iter(gradients_of((self,))[1]), None)
+        tensor = self.tensor
+        return None if tensor is None or self.root.hidden_gradients else gradient_of(tensor)
 
     @property
     def part(self) -> str:
@@ -114,14 +116,8 @@ def tensors_of(parameters: Sequence[Param]) -> list[Tensor | None]:
 
 def gradients_of(parameters: Sequence[Param]) -> tuple[list[Param], list[Tensor]]:
     """The parameters that have a gradient, and these gradients."""
-    tensors = tensors_of(parameters)
     gradients: Any = (
-        own_gradients(tensors)
-        if not KEEPERS
-        else [
-            None if tensor is None or param.root.hidden_gradients else gradient_of(tensor)
-            for param, tensor in zip(parameters, tensors, strict=True)
-        ]
+        [param.gradient for param in parameters] if KEEPERS else own_gradients(tensors_of(parameters))
     )
     are_there = list(map(is_not, gradients, repeat(None)))
     return list(compress(parameters, are_there)), list(compress(gradients, are_there))
@@ -188,9 +184,7 @@ class Root:
         return any(name != region and is_under(name, region) for region in self.compiled)
 
     def part_of(self, name: str) -> str:
-        """The top-level part that holds a parameter or module, below any shell such as `base_model.model`."""
-        trunk = self.trunk if name.startswith(self.trunk) else ""
-        return trunk + name[len(trunk) :].partition(".")[0]
+        return top_part(name, self.trunk)
 
     def refresh(self) -> bool:
         """Follow modules and parameters that were added or replaced. True if there were any."""
@@ -208,7 +202,7 @@ class Root:
             kept.names = param.names
             self.parameters.append(kept)
         self.compiled.update(node.name for node in self.nodes.values() if node.compiled)
-        self.trunk = _trunk([param.name for param in self.parameters])
+        self.trunk = trunk_of([param.name for param in self.parameters])
         self._outline = self._read_outline()
         return True
 
@@ -233,14 +227,3 @@ class Root:
         children = [table for table in read_all(child_table, modules) if isinstance(table, dict)]
         members = chain.from_iterable(map(_VALUES, chain(read_all(parameter_table, modules), children)))
         return list(map(id, chain(members, read_all(compiled_call, modules))))
-
-
-def _trunk(names: list[str]) -> str:
-    """The modules that all parameters lie under, with a final dot."""
-    paths = [name.split(".")[:-2] for name in names]
-    shared = []
-    for segments in zip(*paths, strict=False):
-        if len(set(segments)) > 1:
-            break
-        shared.append(segments[0] + ".")
-    return "".join(shared)

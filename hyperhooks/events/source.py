@@ -64,7 +64,10 @@ def script_name() -> str:
     return os.path.basename(sys.argv[0]) if sys.argv else ""
 
 
+def first_line(error: BaseException) -> str:
+    return str(error).partition("\n")[0][:200]
+
+
 def describe_failure(error: BaseException) -> str:
     place = traceback.extract_tb(error.__traceback__)[-1]
-    text = str(error).partition("\n")[0][:200]
-    return f"{type(error).__name__}: {text}, at {short_path(place.filename)}:{place.lineno}"
+    return f"{type(error).__name__}: {first_line(error)}, at {short_path(place.filename)}:{place.lineno}"

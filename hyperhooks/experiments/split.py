@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import torch
 
 from hyperhooks.experiments.lab.graph import Key, Op, Value
+from hyperhooks.experiments.lab.laboratory import Lab, Skip
 from hyperhooks.experiments.lab.narrowing import at
-from hyperhooks.experiments.lab.recorder import Tape
 from hyperhooks.experiments.lab.replay import Run
 from hyperhooks.experiments.lab.scores import BY_CLASS, inside_model, last_outputs
-from hyperhooks.experiments.lab.setup import Lab, Skip
+from hyperhooks.experiments.lab.tape import Tape
 from hyperhooks.findings import Code, Finding, Severity
 
 DEPENDS_ON_SPLIT = Code(
@@ -50,7 +50,7 @@ def run(lab: Lab, tape: Tape) -> list[Finding]:
     uneven = [next(filter(_is_uneven, update), None) for update in losses]
     if all(uneven) and _weight_error(terms := max(filter(None, uneven), key=_weight_error)) >= _WARNS_FROM:
         return [_uneven_finding(terms)]
-    totals = [term.count * term.weight if term.is_mean else 0 for term in losses[-1][0]]
+    totals = [abs(term.count * term.weight) if term.is_mean else 0 for term in losses[-1][0]]
     if lab.applies_plain_sum and all(math.isclose(total, 1, rel_tol=1e-4) for total in totals):
         return [_undivided_finding(losses[-1][0][0].op)]
     return []

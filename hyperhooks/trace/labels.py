@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from hyperhooks.trace.graph import Trace
+from hyperhooks.trace.graph import Trace, once_per_trace
 from hyperhooks.trace.ops import REORDERS, Op, Slice, Targets
-from hyperhooks.trace.tokens import Tokens, once_per_trace, token_inputs
+from hyperhooks.trace.tokens import Tokens, token_inputs
 
 IGNORED = -100
 NO_TOKEN_LOSS = "no loss was seen whose targets are the input's own tokens"
@@ -110,7 +110,7 @@ def shifts(trace: Trace) -> set[int]:
 
 
 def blank_field(trace: Trace) -> str | None:
-    """One that holds nothing but the ignore index, unless another holds labels of the same shape."""
+    """A field that holds nothing but the ignore index, unless another holds labels of the same shape."""
     ignoring = [item for item in trace.fields if IGNORED in item.values]
     partly = [item.shape for item in ignoring if (item.values != IGNORED).any()]
     return next((item.name for item in ignoring if item.shape not in partly), None)

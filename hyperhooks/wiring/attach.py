@@ -34,7 +34,7 @@ class Attachment(Results):
 
     def __init__(self, session: Session | None, hooks: list[Hook], kinds: set[str]) -> None:
         self._session = session
-        self.collector = session and session.collector
+        self.collector = None if session is None else session.collector
         self._hooks = hooks
         self._kinds = kinds
         self._in_block = False

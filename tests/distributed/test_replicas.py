@@ -1,6 +1,7 @@
 """Weights and buffers that differ between ranks, and the correct runs that look like that."""
 
 import contextlib
+import gc
 from collections import OrderedDict
 
 import pytest
@@ -299,6 +300,20 @@ def best_weights_loaded_on_rank_zero_at_the_end(rank):
 def probe_trained_on_rank_zero(rank):
     model = DDP(Net())
     loop(rank, model, after=lambda step: rank == 0 and step == 2 and loop(0, Net(), steps=3))
+
+
+def samples_held_after_a_long_join(rank):
+    from hyperhooks.tensors.samples import Samples
+
+    model = DDP(Net())
+    with model.join():
+        loop(rank, model, steps=33)
+    gc.collect()
+    return sum(type(item) is Samples for item in gc.get_objects())
+
+
+def test_under_join_samples_do_not_pile_up(two_ranks):
+    assert max(two_ranks(samples_held_after_a_long_join).results) < 20
 
 
 def uneven_inputs(rank):

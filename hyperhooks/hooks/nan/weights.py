@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import psutil
 from torch import Tensor
 
 from hyperhooks.events import RunState
@@ -12,6 +11,8 @@ from hyperhooks.tensors.unwrap import unobserved
 
 def spare_host_bytes() -> int:
     """A small share of what is free, since other ranks may want as much, and a container may have less."""
+    import psutil
+
     return int(psutil.virtual_memory().available) // 16
 
 

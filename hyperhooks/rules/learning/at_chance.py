@@ -10,7 +10,6 @@ from hyperhooks.rules.learning.causes import (
     SMALL_UPDATE,
     describe_updates,
     has_metric_scores,
-    owner_of,
     too_early,
     update_ratios,
 )
@@ -89,10 +88,7 @@ def predictions_say_nothing(curve: Curve, log: LoopLog, final: bool) -> Verdict:
     message = f"After {curve.steps:,} steps the {fit.name} is {loss:.3g}, "
     message += f"and a constant guess gets {chance:.3g}.\n{cause}"
     message += f"\nThat may be right, since {excuse}." if excuse else ""
-    owner = owner_of(curve)
-    return found(
-        message, fix, model=owner.model if owner else None, sure=not excuse, loss=loss, chance=chance
-    )
+    return found(message, fix, model=curve.model, sure=not excuse, loss=loss, chance=chance)
 
 
 def _late_fits(curve: Curve, first_step: int) -> list[list[Fit]]:
@@ -124,7 +120,7 @@ def _loss_of(fits: list[Fit]) -> float:
 
 
 def _likely_cause(curve: Curve, excess: float, fit: Fit, has_signal: bool) -> tuple[str, str]:
-    """With its fix. `excess` is the loss over that of a constant guess."""
+    """A sentence on the cause, and its fix. `excess` is the loss over that of a constant guess."""
     ratios = update_ratios(curve) or [0.0]
     updates = describe_updates(curve, max(ratios))
     if max(ratios) > 5 * LARGE_UPDATE or (excess > 1.2 and ratios[-1] > LARGE_UPDATE / 2):

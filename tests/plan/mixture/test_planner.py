@@ -84,7 +84,7 @@ def test_a_cap_hands_its_steps_to_the_others_until_they_are_full_too():
     assert ("mixture-capped", "c") in codes(result)
     too_long = plan({"steps": 2361, "max_epochs": 2}, **tasks)
     assert not too_long.ok
-    assert too_long.findings[0].facts["room"] == 2360
+    assert (too_long.findings[0].code, too_long.findings[0].facts["room"]) == ("mixture-infeasible", 2360)
     assert plan({"max_epochs": 2}, a={"batches": 10, "epochs": 5}).steps == 20
 
 
@@ -162,3 +162,9 @@ def test_the_command_takes_a_file_as_windows_saves_it_and_never_imports_torch(tm
     assert "1,400 steps" in done.stdout
     assert "--data-path" in done.stdout
     assert " torch" not in done.stderr
+
+
+def test_the_file_may_lie_in_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "mixture.yaml").write_text("tasks: {a: {batches: 7}}")
+    assert plan_mixture("~/mixture.yaml").steps == 7

@@ -35,7 +35,11 @@ def dice(chances, mask):
 
 FAULTS = {
     "dice on a mask of 255": (DOMAIN, "255", lambda s, x, b: dice(s.sigmoid(), (b * 255).byte())),
-    "scores by hand": (LOGS, "linear in 2", lambda s, x, b: -(F.one_hot(x.argmax(1), 6) * s).sum(1).mean()),
+    "scores by hand": (
+        LOGS,
+        "linear in layer 2",
+        lambda s, x, b: -(F.one_hot(x.argmax(1), 6) * s).sum(1).mean(),
+    ),
     "mask of 255": (DOMAIN, "255", lambda s, x, b: bce(s, b * 255)),
     "mask divided twice": (DOMAIN, "0.003922", lambda s, x, b: bce(s, b / 255)),
     "signs for a binary loss": (DOMAIN, "-1", lambda s, x, b: bce(s, 2 * b - 1, reduction="none").mean()),
@@ -43,7 +47,7 @@ FAULTS = {
     "bits for a margin": (DOMAIN, "-1 and 1", lambda s, x, b: F.soft_margin_loss(s, b)),
     "bits for a cosine": (DOMAIN, "-1 and 1", lambda s, x, b: F.cosine_embedding_loss(s, x, b[:, 0])),
     "logits as soft targets": (DOMAIN, "softmax", lambda s, x, b: F.cross_entropy(s, x)),
-    "scores for nll": (LOGS, "linear in 2", lambda s, x, b: F.nll_loss(s, x.argmax(1))),
+    "scores for nll": (LOGS, "linear in layer 2", lambda s, x, b: F.nll_loss(s, x.argmax(1))),
     "probabilities for kl": (
         LOGS,
         "softmax",
