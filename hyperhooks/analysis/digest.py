@@ -14,7 +14,7 @@ from hyperhooks.analysis.foreign import ForeignRun, to_table
 from hyperhooks.files import InputError
 from hyperhooks.records import SKETCH_SIZE
 from hyperhooks.store import Run, schema
-from hyperhooks.store.run import Numbers
+from hyperhooks.store.query import Numbers
 
 Row = dict[str, Any]
 

@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from hyperhooks.store import Run, paths, schema
 from hyperhooks.store.folder import Folder
-from hyperhooks.store.run import Names, Numbers
-from hyperhooks.store.tables import Query
+from hyperhooks.store.query import Names, Numbers, Query, sorted_numbers
+from hyperhooks.store.tables import matching, schema_of
 
 _DEFAULTS = {"root": "", "micro": 0, "call": 0, "slot": "", "layout": "{}"}
 
@@ -61,13 +61,13 @@ class ForeignRun(Run):
         *,
         encoded: bool = False,
     ) -> pa.Table:
-        query = Query("stats", _listed(columns), None, _listed(kinds))
+        query = Query.of_stats(kinds=kinds, columns=columns)
         tables = [
             to_table(self.rows(step, rank), step, rank)
             for rank in _chosen(self.recorded_ranks, ranks)
             for step in _chosen(self._steps_by_rank[rank], steps)
         ]
-        table = query.filter(pa.concat_tables(tables or [to_table([], 0, 0)])).select(query.schema().names)
+        table = matching(pa.concat_tables(tables or [to_table([], 0, 0)]), query).select(schema_of(query).names)
         return table if encoded else schema.plain(table)
 
     def iter_stats(
@@ -89,12 +89,10 @@ def is_rough(run: Run) -> bool:
     return isinstance(run, ForeignRun) and run.rough
 
 
+def is_thinned(run: Run) -> bool:
+    return isinstance(run, ForeignRun) and run.thinned
+
+
 def _chosen(known: list[int], wanted: Numbers) -> list[int]:
-    if wanted is None:
-        return known
-    choice = {wanted} if isinstance(wanted, int) else wanted if isinstance(wanted, range) else set(wanted)
-    return [number for number in known if number in choice]
-
-
-def _listed(names: Names) -> list[str] | None:
-    return None if names is None else [names] if isinstance(names, str) else list(names)
+    choice = sorted_numbers(wanted)
+    return known if choice is None else [number for number in known if number in choice]

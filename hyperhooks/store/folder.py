@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
 from hyperhooks.store import checksums, documents, paths
-from hyperhooks.store.documents import Listed
+from hyperhooks.store.documents import Listed, Progress
 
 Parsed = TypeVar("Parsed")
 
 MAX_BYTES = 128 * 2**20
-_KEPT_FILES = 8
+_CLOSED = ("finished", "failed", "interrupted")
+_PROGRESS_READS = 3
+"""It is rewritten in place, so a read may be torn."""
 
 
 def content(path: Path) -> bytes:
@@ -23,7 +25,12 @@ def content(path: Path) -> bytes:
     return path.read_bytes()
 
 
+def _progress_and_lengths(data: Any) -> tuple[Progress, dict[str, int]]:
+    return documents.parse_progress(data), documents.parse_lengths(data)
+
+
 def _home(name: str) -> str:
+    """The rank's folder in which a file lies."""
     return name.partition("/")[0]
 
 
@@ -33,25 +40,48 @@ class Folder:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.damaged: dict[str, str] = {}
-        self.checksummed: set[str] = set()
+        self._checksummed: set[str] = set()
         """The ranks' folders in which every file must have a checksum. Format 1 had none."""
-        self.closed: set[str] = set()
+        self._closed: set[str] = set()
         """The ranks' folders whose writer has ended, so that no write is still under way."""
         self.lengths: dict[str, int] = {}
         """How long each file that grows was when its rank last wrote its progress."""
         self.verified: set[str] = set()
         """The files that have been found to match the checksum in their listing."""
         self._listings: dict[str, dict[str, Listed]] = {}
-        self._decoded: dict[str, dict[str, Any]] = {}
 
-    def decoded(self, file: str) -> dict[str, Any]:
-        """Where to keep what was made of one rank's `file`, in case the next rank's is much the same."""
-        if file not in self._decoded and len(self._decoded) >= _KEPT_FILES:
-            self._decoded = {}
-        return self._decoded.setdefault(file, {})
+    def open_rank(self, home: str) -> tuple[int, Progress | None]:
+        """A rank's format and progress. This comes first, since they say what the other files must hold."""
+        stated = self.json(f"{home}/{paths.HEADER}", documents.parse_format) or 1
+        if stated > 1 or self.size(f"{home}/{paths.CONTENTS}") is not None:
+            self._checksummed.add(home)
+            stated = max(stated, 2)
+        name = f"{home}/{paths.PROGRESS}"
+        for _ in range(_PROGRESS_READS):
+            self.damaged.pop(name, None)
+            if found := self.json(name, _progress_and_lengths):
+                progress, lengths = found
+                self.lengths |= {f"{home}/{file}": length for file, length in lengths.items()}
+                if progress.status in _CLOSED:
+                    self._closed.add(home)
+                return stated, progress
+        return stated, None
 
     def names(self, folder: str) -> list[str]:
         return self.read(folder, lambda path: sorted(os.listdir(path)), stat.S_ISDIR) or []
+
+    def files(self, folder: str, suffix: str) -> list[str]:
+        return [f"{folder}/{name}" for name in self.names(folder) if name.endswith(suffix)]
+
+    def segments(self, table: str, homes: Iterable[str]) -> list[str]:
+        """A table's segments in these ranks' folders, without the suffix that says if one is sealed."""
+        found = (
+            f"{home}/{match[1]}"
+            for home in homes
+            for match in map(paths.SEGMENT.fullmatch, self.names(home))
+            if match and match[1].startswith(table)
+        )
+        return list(dict.fromkeys(found))
 
     def read(
         self, name: str, parse: Callable[[Path], Parsed], is_expected: Callable[[int], bool] = stat.S_ISREG
@@ -81,10 +111,10 @@ class Folder:
         self.damaged[name] = " ".join(words)[:200].rstrip(".")
 
     def has_checksums(self, name: str) -> bool:
-        return _home(name) in self.checksummed
+        return _home(name) in self._checksummed
 
     def is_closed(self, name: str) -> bool:
-        return _home(name) in self.closed
+        return _home(name) in self._closed
 
     def json(
         self, name: str, parse: Callable[[Any], Parsed], latest: dict[bytes, Parsed] | None = None

@@ -5,86 +5,35 @@ from __future__ import annotations
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hyperhooks.files import InputError
-from hyperhooks.findings import (
-    Check,
-    Finding,
-    Lapse,
-    Status,
-    Verdict,
-    verdict_of,
-    without_training,
-)
+from hyperhooks.findings import Check, Finding, Lapse, Status, Verdict, verdict_of, without_training
 from hyperhooks.store import documents, paths, verify
 from hyperhooks.store.artifacts import Artifact, RawTensor, read_safetensors
 from hyperhooks.store.documents import Progress
 from hyperhooks.store.folder import Folder
+from hyperhooks.store.locate import find_run, rank_folders
+from hyperhooks.store.query import Names, Numbers, Query, sorted_numbers
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from hyperhooks.store.tables import Query
-
-Numbers = int | Iterable[int] | None
-Names = str | Iterable[str] | None
+    from hyperhooks.store.tables import Tables
 
 SILENCE_SECONDS = 30
 """A run that was not closed counts as killed when no rank has written for this long."""
 _ENDINGS = ("failed", "killed", "interrupted", "abandoned", "finished")  # the most telling first
 _OWN_FAILURE = re.compile(r" failed \(|^it could not start|^cannot write to")
-_CLOSED = ("finished", "failed", "interrupted")
-_VERIFIED_FILES = 200
 _LAST_SEGMENTS = 3
-_PROGRESS_READS = 3
-"""It is rewritten in place, so a read may be torn."""
 
 
 def load(path: str | os.PathLike[str]) -> Run:
     """The run at `path`, or the newest run in that folder."""
     return Run(find_run(path))
-
-
-def find_run(path: str | os.PathLike[str]) -> Path:
-    path = Path(path).expanduser()
-    try:
-        if _rank_folders(path):
-            return path
-        runs = [child for child in path.iterdir() if not child.is_symlink() and _is_run(child)]
-    except (OSError, ValueError) as error:
-        raise InputError(f"{path}: {getattr(error, 'strerror', error)}. Expected a run directory.") from None
-    if not runs:
-        hint = (
-            f"The run is its parent, {path.absolute().parent}."
-            if paths.RANK_FOLDER.fullmatch(path.name)
-            else ""
-        )
-        raise InputError(
-            f"{path}: there is no run here. {hint or 'Record one with HYPERHOOKS=1 python train.py.'}"
-        )
-    return max(runs, key=lambda run: (_start_time(run), run.name))
-
-
-def _rank_folders(path: Path) -> dict[int, str]:
-    matches = filter(None, map(paths.RANK_FOLDER.fullmatch, os.listdir(path)))
-    return dict(sorted((int(match[1]), match[0]) for match in matches))
-
-
-def _is_run(path: Path) -> bool:
-    try:
-        return bool(_rank_folders(path))
-    except OSError:
-        return False
-
-
-def _start_time(run: Path) -> float:
-    names = (f"{name}/{paths.HEADER}" for name in _rank_folders(run).values())
-    header = next(filter(None, (Folder(run).json(name, documents.parse_header) for name in names)), None)
-    return header["started"] if header else run.stat().st_mtime
 
 
 class Run:
@@ -94,11 +43,11 @@ class Run:
         """With `only`, the other ranks' files are not opened."""
         self.path = path
         self._folder = Folder(path)
-        self._homes = (
-            _rank_folders(path) if only is None else {rank: paths.rank_folder(rank) for rank in only}
-        )
-        self.progress: dict[int, Progress] = {}
-        self.format = max(map(self._open_rank, self._homes), default=paths.FORMAT)
+        self._homes = rank_folders(path) if only is None else {rank: paths.rank_folder(rank) for rank in only}
+        self._last_artifact: dict[tuple[str, int], Artifact] = {}
+        opened = {rank: self._folder.open_rank(home) for rank, home in self._homes.items()}
+        self.progress: dict[int, Progress] = {rank: found for rank, (_, found) in opened.items() if found}
+        self.format = max((stated for stated, _ in opened.values()), default=paths.FORMAT)
         if self.format > paths.FORMAT:
             raise InputError(
                 f"{path}: this run has format {self.format}, and this version of hyperhooks "
@@ -108,26 +57,6 @@ class Run:
         self.recorded_ranks = list(self._homes)
         self.ranks: int = max([len(self._homes), *(header["world_size"] for header in headers)])
         """How many ranks the launch had, including any that never wrote."""
-
-    def _open_rank(self, rank: int) -> int:
-        """Its format. The progress is read first, since it says how long the other files are at least."""
-        folder, home = self._folder, self._homes[rank]
-        stated = folder.json(f"{home}/{paths.HEADER}", documents.parse_format) or 1
-        if stated > 1 or folder.size(f"{home}/{paths.CONTENTS}") is not None:
-            folder.checksummed.add(home)
-        name = f"{home}/{paths.PROGRESS}"
-        for _ in range(_PROGRESS_READS):
-            folder.damaged.pop(name, None)
-            found = folder.json(
-                name, lambda data: (documents.parse_progress(data), documents.parse_lengths(data))
-            )
-            if found is not None:
-                self.progress[rank], lengths = found
-                folder.lengths |= {f"{home}/{file}": length for file, length in lengths.items()}
-                if found[0].status in _CLOSED:
-                    folder.closed.add(home)
-                break
-        return max(stated, 2) if home in folder.checksummed else stated
 
     @property
     def steps(self) -> int:
@@ -209,48 +138,30 @@ class Run:
 
         With `encoded`, text stays dictionary-encoded, which is much smaller.
         """
-        from hyperhooks.store import schema, tables
-
-        table = tables.read(self._folder, self._segments("stats", ranks), _query(steps, kinds, columns))
-        return table if encoded else schema.plain(table)
+        return self._tables.read(self._segments("stats", ranks), Query.of_stats(steps, kinds, columns), encoded)
 
     def stat_steps(self, ranks: Numbers = None, kinds: Names = None) -> list[int]:
         """The steps that have statistics, in order."""
-        from hyperhooks.store import tables
-
-        tallies = tables.rows_per_step(
-            self._folder, self._segments("stats", ranks), _query(None, kinds, None)
-        )
-        return sorted(set().union(*tallies))
+        return sorted(self._tables.rows_per_step(self._segments("stats", ranks), Query.of_stats(kinds=kinds)))
 
     def iter_stats(
         self, steps: Numbers = None, ranks: Numbers = None, kinds: Names = None, columns: Names = None
     ) -> Iterator[tuple[int, pa.Table]]:
         """Each step with its statistics, in order and in bounded memory. Text is dictionary-encoded."""
-        from hyperhooks.store import tables
-
-        return tables.by_step(self._folder, self._segments("stats", ranks), _query(steps, kinds, columns))
+        return self._tables.by_step(self._segments("stats", ranks), Query.of_stats(steps, kinds, columns))
 
     def series(self, ranks: Numbers = None) -> pa.Table:
         """Numbers taken on every step, such as the loss: `step`, `rank`, `name`, `value`."""
-        from hyperhooks.store import schema, tables
-
-        return schema.plain(
-            tables.read(self._folder, self._segments("series", ranks), tables.Query("series"))
-        )
+        return self._tables.read(self._segments("series", ranks), Query("series"), encoded=False)
 
     def series_ends(self, rank: int) -> pa.Table:
         """As `series`, at a bounded cost: the middle of a very long run is left out. Text stays encoded."""
-        from hyperhooks.store import tables
-
         segments = self._segments("series", rank)
-        return tables.read(
-            self._folder, segments[:1] + segments[1:][-_LAST_SEGMENTS:], tables.Query("series")
-        )
+        return self._tables.read(segments[:1] + segments[1:][-_LAST_SEGMENTS:], Query("series"))
 
     def artifacts(self, rank: int = 0) -> list[str]:
         """The names of this rank's files of saved tensors."""
-        files = self._files(rank, paths.ARTIFACTS, paths.ARTIFACT_SUFFIX)
+        files = self._folder.files(f"{paths.rank_folder(rank)}/{paths.ARTIFACTS}", paths.ARTIFACT_SUFFIX)
         return [paths.plain_name(file.rpartition("/")[2], paths.ARTIFACT_SUFFIX) for file in files]
 
     def artifact(self, name: str, rank: int = 0) -> Artifact:
@@ -267,7 +178,9 @@ class Run:
         """The saved tensor that a row's `values` column points to: its `dtype`, `shape` and bytes in
         `data`."""
         name, _, key = reference.partition("#")
-        tensors = self.artifact(name, rank).tensors
+        # A file holds thousands of tensors, so its header is not parsed again for each.
+        artifact = self._last_artifact.get((name, rank)) or self.artifact(name, rank)
+        self._last_artifact, tensors = {(name, rank): artifact}, artifact.tensors
         if key not in tensors:
             raise InputError(f"{self.path}: the artifact '{name}' of rank {rank} has no tensor '{key}'.")
         return tensors[key]
@@ -282,32 +195,17 @@ class Run:
     def unread_files(self) -> int:
         """How many files of a large run were checked for damage only by their size."""
         _ = self.findings, self.checks
-        self._parse_unchecked(
-            [rank for rank, home in self._homes.items() if home not in self._folder.checksummed]
-        )
-        return verify.verify(self._folder, self._homes.values())
+        return verify.verify(self._folder, self._homes_of(None))
 
-    def _parse_unchecked(self, ranks: list[int]) -> None:
-        """Without checksums, damage shows only as a file that cannot be parsed."""
-        notes = [file for rank in ranks for file in self._files(rank, paths.NOTES, paths.NOTE_SUFFIX)]
-        saved = [file for rank in ranks for file in self._files(rank, paths.ARTIFACTS, paths.ARTIFACT_SUFFIX)]
-        for file in notes[:_VERIFIED_FILES]:
-            self._folder.json(file, bool)
-        for file in saved[:_VERIFIED_FILES]:
-            self._folder.read(file, read_safetensors)
-        for table in ("stats", "series"):
-            if segments := self._segments(table, ranks):
-                from hyperhooks.store import tables
+    @cached_property
+    def _tables(self) -> Tables:
+        from hyperhooks.store.tables import Tables  # pyarrow is slow to import
 
-                tables.verify(self._folder, segments, table)
+        return Tables(self._folder)
 
     def _homes_of(self, ranks: Numbers) -> list[str]:
-        wanted = _sorted(ranks)
-        return (
-            list(self._homes.values())
-            if wanted is None
-            else [self._homes[r] for r in wanted if r in self._homes]
-        )
+        wanted = sorted_numbers(ranks)
+        return [self._homes[rank] for rank in (self._homes if wanted is None else wanted) if rank in self._homes]
 
     def _per_rank(self, file: str, parse: Any) -> dict[int, Any]:
         latest: dict[bytes, Any] = {}
@@ -316,31 +214,5 @@ class Run:
         }
         return {rank: value for rank, value in found.items() if value is not None}
 
-    def _files(self, rank: int, folder: str, suffix: str) -> list[str]:
-        folder = f"{paths.rank_folder(rank)}/{folder}"
-        return [f"{folder}/{name}" for name in self._folder.names(folder) if name.endswith(suffix)]
-
     def _segments(self, table: str, ranks: Numbers) -> list[str]:
-        found = (
-            f"{home}/{match[1]}"
-            for home in self._homes_of(ranks)
-            for match in map(paths.SEGMENT.fullmatch, self._folder.names(home))
-            if match and match[1].startswith(table)
-        )
-        return list(dict.fromkeys(found))
-
-
-def _sorted(numbers: Numbers) -> Sequence[int] | None:
-    if numbers is None or (isinstance(numbers, range) and numbers.step > 0):
-        return numbers
-    return sorted(set(numbers)) if isinstance(numbers, Iterable) else [numbers]
-
-
-def _listed(names: Names) -> list[str] | None:
-    return None if names is None else [names] if isinstance(names, str) else list(names)
-
-
-def _query(steps: Numbers, kinds: Names, columns: Names) -> Query:
-    from hyperhooks.store.tables import Query
-
-    return Query("stats", _listed(columns), _sorted(steps), _listed(kinds))
+        return self._folder.segments(table, self._homes_of(ranks))

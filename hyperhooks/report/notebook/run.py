@@ -6,7 +6,7 @@ import os
 
 from hyperhooks.report.overview import overview
 from hyperhooks.store import Run
-from hyperhooks.store.run import find_run
+from hyperhooks.store.locate import find_run
 
 
 class ShownRun(Run):
