@@ -97,6 +97,8 @@ REAL, RECOMPUTED, RECOMPUTED_RANDOM = "real", "recomputed", "recomputed-random"
 RECOMPUTED_NOTE = "recomputed"
 """A run with recomputed rows has it. It holds the largest gap to a real result that was only rounding."""
 COMPILER_SUSPECT = "compiled-result-differs"
+SAVED_ROOT = "<saved>"
+"""The root of the rows that `hyperhooks.save` records."""
 
 
 RowKey = tuple[str, str, str, int, int, str]

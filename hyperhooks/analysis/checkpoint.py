@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from hyperhooks.analysis.foreign import ForeignRun
+from hyperhooks.analysis.foreign import ForeignRun, Record
 from hyperhooks.files import InputError
 from hyperhooks.records import Stats
 from hyperhooks.store import RawTensor
@@ -25,7 +24,7 @@ class Checkpoint(ForeignRun):
     def __init__(self, path: Path) -> None:
         super().__init__(path, {0: [0]})
         self._tensors: dict[str, RawTensor] = {}
-        self._rows: list[dict[str, Any]] | None = None
+        self._rows: list[Record] | None = None
         for file in sorted(path.glob(f"*{SUFFIX}")) if path.is_dir() else [path]:
             try:
                 tensors = read_safetensors(file).tensors
@@ -36,7 +35,7 @@ class Checkpoint(ForeignRun):
                 raise InputError(f"{file}: another file in its folder has '{name}' too. Name one file.")
             self._tensors |= tensors
 
-    def rows(self, step: int, rank: int) -> list[dict[str, Any]]:
+    def rows(self, step: int, rank: int) -> list[Record]:
         if self._rows is None:
             self._rows = [
                 {"name": name, "kind": "param", "values": name, **_statistics(self._tensors[name])}
@@ -52,7 +51,7 @@ def _layer_order(name: str) -> list[str]:
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
 
 
-def _statistics(tensor: RawTensor) -> dict[str, Any]:
+def _statistics(tensor: RawTensor) -> Record:
     known = tensor.dtype in FORMATS or tensor.dtype == "complex64"
     stats = Stats.unpack(*measure_array(as_array(tensor), tensor.dtype if known else None))
     return {**vars(stats), "dtype": tensor.dtype, "shape": tensor.shape, "layout": "{}"}

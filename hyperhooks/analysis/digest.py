@@ -10,13 +10,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from hyperhooks.analysis.foreign import ForeignRun, to_table
+from hyperhooks.analysis.foreign import ForeignRun, Record, to_table
 from hyperhooks.files import InputError
 from hyperhooks.records import SKETCH_SIZE
 from hyperhooks.store import Run, schema
 from hyperhooks.store.query import Numbers
-
-Row = dict[str, Any]
 
 SUFFIX = ".json.gz"
 FORMAT = 1
@@ -24,27 +22,17 @@ MOST_TENSORS = 220
 _MOST_STEPS = 50
 _MAX_BYTES = 2**24
 _PROBES = 4
-_PLACE = (
-    "step",
-    "root",
-    "name",
-    "kind",
-    "slot",
-    "micro",
-    "call",
-    "parent",
-    "dtype",
-    "shape",
-    "numel",
-    "nan",
-    "inf",
-)
-_MEASURED = ("norm", "sketch")
+_KEY = ("step", "root", "name", "kind", "slot")
+_COLUMNS = (*_KEY, "micro", "call", "parent", "dtype", "shape", "numel", "nan", "inf", "norm", "sketch")
+_UNREADABLE = (OSError, EOFError, zlib.error, RecursionError)
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
 
 
 class Digest(ForeignRun):
-    def __init__(self, path: Path, rows: list[Row], series: list[Row], setup: Any, thinned: bool) -> None:
-        self._rows: dict[int, list[Row]] = {}
+    def __init__(
+        self, path: Path, rows: list[Record], series: list[Record], setup: Any, thinned: bool
+    ) -> None:
+        self._rows: dict[int, list[Record]] = {}
         for row in rows:
             self._rows.setdefault(row["step"], []).append(row)
         super().__init__(path, {0: sorted(self._rows)})
@@ -55,8 +43,10 @@ class Digest(ForeignRun):
         """With all tensors of the first steps on the lowest rank. `write` chooses among them."""
         rank = run.recorded_ranks[0]
         steps = run.stat_steps(rank)[:_MOST_STEPS]
-        rows = run.stats(steps, rank, columns=[*_PLACE, *_MEASURED, "order"]).to_pylist()
-        rows.sort(key=lambda row: (row["step"], row.pop("order")))
+        table = run.stats(steps, rank, columns=[*_COLUMNS, "order"])
+        rows = (
+            table.sort_by([("step", "ascending"), ("order", "ascending")]).drop_columns("order").to_pylist()
+        )
         for row in rows:
             sketch = row["sketch"] and [sum(row["sketch"][first::_PROBES]) for first in range(_PROBES)]
             row["norm"], row["sketch"] = _short(row["norm"]), sketch and list(map(_short, sketch))
@@ -75,20 +65,11 @@ class Digest(ForeignRun):
                 )
             rows, series = (_as_rows(data[name]) for name in ("tensors", "series"))
             digest = cls(path, rows, series, data["setup"], thinned=True)
-            digest.series(), to_table([row for step in digest._rows for row in digest.rows(step, 0)], 0, 0)
+            digest.series()  # these two raise on values that no column can hold
+            to_table([row for step in digest._rows for row in digest.rows(step, 0)], 0, 0)
         except InputError:
             raise
-        except (
-            OSError,
-            EOFError,
-            zlib.error,
-            ValueError,
-            LookupError,
-            TypeError,
-            AttributeError,
-            RecursionError,
-            OverflowError,
-        ):
+        except _UNREADABLE + _MALFORMED:
             raise InputError(f"{path}: this baseline is damaged, or is a Git LFS pointer.") from None
         return digest
 
@@ -108,7 +89,7 @@ class Digest(ForeignRun):
         steps = sorted({*self._rows, *(point["step"] for point in self._series)})
         return f"{steps[0]}-{steps[-1]}" if steps else "none"
 
-    def rows(self, step: int, rank: int) -> list[Row]:
+    def rows(self, step: int, rank: int) -> list[Record]:
         # Sums of the sketch's entries estimate a distance as the entries do, only less sharply.
         padding = [0.0] * SKETCH_SIZE
         return [
@@ -127,21 +108,21 @@ def _short(value: float | None) -> float | None:
     return value and float(f"{value:.7g}")
 
 
-def _as_columns(rows: list[Row]) -> dict[str, list[Any]]:
+def _as_columns(rows: list[Record]) -> dict[str, list[Any]]:
     return {name: [row[name] for row in rows] for name in rows[0]} if rows else {}
 
 
-def _as_rows(columns: dict[str, list[Any]]) -> list[Row]:
+def _as_rows(columns: dict[str, list[Any]]) -> list[Record]:
     return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
 
 
-def _thinned(rows: list[Row]) -> list[Row]:
+def _thinned(rows: list[Record]) -> list[Record]:
     """The most telling tensors. Each is kept with all its calls, and a class that does not fit is sampled."""
     first_step = min((row["step"] for row in rows), default=0)
-    tensors: dict[tuple[Any, ...], list[Row]] = {}
+    tensors: dict[tuple[Any, ...], list[Record]] = {}
     for row in rows:
-        tensors.setdefault(tuple(row[name] for name in _PLACE[:5]), []).append(row)
-    classes: dict[int, list[list[Row]]] = {}
+        tensors.setdefault(tuple(row[name] for name in _KEY), []).append(row)
+    classes: dict[int, list[list[Record]]] = {}
     seen = set()
     for calls in tensors.values():
         priority = _priority(calls[0], first_step)
@@ -158,7 +139,7 @@ def _thinned(rows: list[Row]) -> list[Row]:
     return [row for row in rows if id(row) in kept]
 
 
-def _priority(row: Row, first_step: int) -> int:
+def _priority(row: Record, first_step: int) -> int:
     if not row["name"] and row["kind"] != "grad_output":
         return 0  # the batch and the model's result
     if row["step"] == first_step:

@@ -13,6 +13,9 @@ from hyperhooks.store.folder import Folder
 from hyperhooks.store.query import Names, Numbers, Query, sorted_numbers
 from hyperhooks.store.tables import matching, schema_of
 
+Record = dict[str, Any]
+"""A row of a table, by column."""
+
 _DEFAULTS = {"root": "", "micro": 0, "call": 0, "slot": "", "layout": "{}"}
 
 
@@ -31,7 +34,7 @@ class ForeignRun(Run):
         self.recorded_ranks = sorted(steps_by_rank)
         self.ranks = max(self.recorded_ranks) + 1
 
-    def rows(self, step: int, rank: int) -> list[dict[str, Any]]:
+    def rows(self, step: int, rank: int) -> list[Record]:
         """Rows of the statistics table in the order of execution. Columns may be left out."""
         raise NotImplementedError
 
@@ -67,7 +70,9 @@ class ForeignRun(Run):
             for rank in _chosen(self.recorded_ranks, ranks)
             for step in _chosen(self._steps_by_rank[rank], steps)
         ]
-        table = matching(pa.concat_tables(tables or [to_table([], 0, 0)]), query).select(schema_of(query).names)
+        table = matching(pa.concat_tables(tables or [to_table([], 0, 0)]), query).select(
+            schema_of(query).names
+        )
         return table if encoded else schema.plain(table)
 
     def iter_stats(
@@ -78,7 +83,7 @@ class ForeignRun(Run):
                 yield step, table
 
 
-def to_table(rows: list[dict[str, Any]], step: int, rank: int) -> pa.Table:
+def to_table(rows: list[Record], step: int, rank: int) -> pa.Table:
     place = {**_DEFAULTS, "step": step, "rank": rank}
     return pa.Table.from_pylist(
         [{**place, "order": order, **row} for order, row in enumerate(rows)], schema.STATS

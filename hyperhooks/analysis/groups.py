@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from hyperhooks.store.schema import numbers, to_numpy
+from hyperhooks.store.schema import is_valid, numbers, plain, to_numpy
 
 
 @dataclass(frozen=True)
@@ -28,14 +30,16 @@ class Groups:
             if span * width >= 2**62:
                 combined, span = _dense(combined)
             if width > 1:
-                combined, span = (
-                    combined.astype(np.int64, copy=False) * width + codes.astype(np.int64),
-                    span * width,
-                )
+                combined = combined.astype(np.int64, copy=False) * width + codes.astype(np.int64)
+                span *= width
         if span > 4 * len(combined):
             return cls(*_dense(combined))
         taken = mask(span, combined)  # much faster than hashing many distinct values
         return cls((np.cumsum(taken) - 1)[combined], int(taken.sum()))
+
+    @classmethod
+    def by_text(cls, table: pa.Table) -> Groups:
+        return cls.by(*(text_codes(column)[0] for column in table.columns))
 
     def in_order(self) -> Groups:
         """The same groups, numbered by first appearance."""
@@ -55,6 +59,14 @@ class Groups:
         function.at(result, self.ids, values)
         return result
 
+    def earliest(self) -> np.ndarray:
+        """Each group's first item."""
+        return self.reduce(np.minimum, np.arange(len(self.ids)), len(self.ids))
+
+    def earliest_rows(self, table: pa.Table) -> list[tuple[Any, ...]]:
+        """The cells of each group's first row."""
+        return list(zip(*plain(table.take(numbers(self.earliest()))).to_pydict().values(), strict=True))
+
     def first(self, rank: np.ndarray, *preferred: np.ndarray) -> np.ndarray:
         """Each group's item of lowest rank, among those that best meet the conditions, taken in order."""
         score = (rank.astype(np.int64) & 0xFFFFFF) << 32 | np.arange(len(rank))
@@ -68,9 +80,21 @@ def text_codes(column: pa.ChunkedArray) -> tuple[np.ndarray, pa.Array]:
     encoded = (
         column.unify_dictionaries() if pa.types.is_dictionary(column.type) else column.dictionary_encode()
     )
-    return np.concatenate([to_numpy(chunk.indices) for chunk in encoded.chunks]), encoded.chunks[
-        -1
-    ].dictionary
+    codes = np.concatenate([to_numpy(chunk.indices) for chunk in encoded.chunks])
+    return codes, encoded.chunks[-1].dictionary
+
+
+def per_text(column: pa.ChunkedArray, work: Callable[[str], Any], null: Any) -> np.ndarray:
+    """`work` of each row's text, done once for each distinct text."""
+    if column.null_count == len(column):
+        return np.full(len(column), null)
+    codes, texts = text_codes(column)
+    return np.where(is_valid(column), np.array([work(text) for text in texts.to_pylist()])[codes], null)
+
+
+def distinct_texts(column: pa.ChunkedArray) -> list[str]:
+    """In the order of their first appearance."""
+    return column.cast(pa.string()).unique().to_pylist()
 
 
 def _dense(values: np.ndarray) -> tuple[np.ndarray, int]:

@@ -9,7 +9,7 @@ from fnmatch import translate
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hyperhooks.analysis.groups import text_codes
+from hyperhooks.analysis.groups import distinct_texts, text_codes
 from hyperhooks.analysis.merge import STATE_KINDS, STATISTICS, merge
 from hyperhooks.analysis.progress import spans
 from hyperhooks.files import InputError, suggestion
@@ -84,7 +84,7 @@ class Listing:
         known = dict.fromkeys(_KINDS)
         if not known.keys() >= set(kinds):  # users' own hooks may record other kinds
             for _, table in self._run.iter_stats(ranks=self._run.recorded_ranks[:8], columns=["kind"]):
-                known |= dict.fromkeys(text_codes(table["kind"])[1].to_pylist())
+                known |= dict.fromkeys(distinct_texts(table["kind"]))
         return [_one_of("--kind", kind, list(known)) for kind in kinds]
 
 

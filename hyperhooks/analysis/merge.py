@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hyperhooks.analysis.groups import Groups, mask, text_codes
+from hyperhooks.analysis.groups import Groups, mask, per_text, text_codes
 from hyperhooks.analysis.meshes import Mesh, locate, parse_mesh
 from hyperhooks.records import SKETCH_SIZE
 from hyperhooks.store.schema import is_valid, lists, numbers, sketches, strings, to_numpy
@@ -36,15 +36,14 @@ def merge(table: pa.Table) -> pa.Table:
     docs/runs.md says what each means.
     """
     if not len(table):
-        return table.append_column("ranks", numbers(np.zeros(0, np.int64))).append_column(
-            "merged", strings([])
-        )
+        table = table.append_column("ranks", numbers(np.zeros(0, np.int64)))
+        return table.append_column("merged", strings([]))
     rank = to_numpy(table["rank"])
     tensors = _tensors(table, rank).in_order()
     copies = _Copies.of(table, tensors, rank)
     first = copies.rows.first(rank, copies.shards)
     owners = Groups(tensors.ids[first], tensors.size)
-    is_state = _is_state(table)[first]
+    is_state = per_text(table["kind"], STATE_KINDS.__contains__, False)[first]
 
     # An activation counts once for each distinct content; a weight counts once, by its most telling copy.
     contents = Groups.by(copies.content + (owners.ids << 40 ^ copies.numel).astype(np.uint64) * _SCATTER)
@@ -146,11 +145,6 @@ def _content(table: pa.Table) -> np.ndarray:
     return np.where(checksum != 0, checksum, to_numpy(table["norm"]).view(np.uint64))
 
 
-def _is_state(table: pa.Table) -> np.ndarray:
-    codes, kinds = text_codes(table["kind"])
-    return np.array([kind in STATE_KINDS for kind in kinds.to_pylist()])[codes]
-
-
 def _totals(
     table: pa.Table, tensors: Groups, parts: np.ndarray, usable: np.ndarray, one_copy: np.ndarray
 ) -> dict[str, pa.Array]:
@@ -193,9 +187,8 @@ def _summed_sketches(
         start += len(chunk)
         if parts[rows].any():
             values = to_numpy(chunk.flatten()).reshape(-1, SKETCH_SIZE)[parts[rows]]
-            cells = tensors.ids[rows[parts[rows]], None].astype(np.int64) * SKETCH_SIZE + np.arange(
-                SKETCH_SIZE
-            )
+            starts = tensors.ids[rows[parts[rows]], None].astype(np.int64) * SKETCH_SIZE
+            cells = starts + np.arange(SKETCH_SIZE)
             with np.errstate(all="ignore"):
                 np.add.at(totals, cells.reshape(-1), values.reshape(-1))
     usable = usable & tensors.any(parts & present) & ~tensors.any(parts & ~present)
@@ -214,17 +207,14 @@ def _shapes(
     local = table["shape"].combine_chunks()
     lengths = to_numpy(pc.list_value_length(local))
     front = np.append(to_numpy(local.flatten()), 1)[np.where(lengths > 0, np.cumsum(lengths) - lengths, -1)]
-    mesh_front = np.array([(*mesh.shape, 1)[0] if mesh else -1 for mesh in copies.meshes])[
-        copies.layout[first]
-    ]
+    layouts = copies.layout[first]
+    mesh_front = np.array([(*mesh.shape, 1)[0] if mesh else -1 for mesh in copies.meshes])[layouts]
     samples = np.where(mesh_front < 0, front[first], mesh_front)
     sample_size = copies.numel // np.maximum(samples, 1)
     ragged = owners.any(counted & (sample_size != sample_size[leader][owners.ids]))
     joined = np.where(ragged, owners.sum(copies.numel * counted), owners.sum(samples * counted))
     shapes = local.take(numbers(first[leader])).to_pylist()
-    for index, (code, count) in enumerate(
-        zip(copies.layout[first[leader]], owners.count(counted), strict=True)
-    ):
+    for index, (code, count) in enumerate(zip(layouts[leader], owners.count(counted), strict=True)):
         if mesh := copies.meshes[code]:
             shapes[index] = mesh.shape
         if count > 1:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from hyperhooks.findings import Finding
 from hyperhooks.store import Progress
 
 _PHASES = ("start", "data", "forward", "backward", "update", "evaluation", "between")
@@ -40,6 +41,12 @@ def _advance(state: Progress) -> tuple[bool, int, int]:
     before_training = state.phase == "evaluation" and not state.steps
     order = _PHASES.index(state.phase) if state.phase in _PHASES and not before_training else 0
     return state.status == "finished", state.step, order
+
+
+def ranks_of(finding: Finding) -> list[int]:
+    """The ranks that have a finding. Its facts come from a file, so they can hold anything."""
+    shared = finding.facts.get("ranks")
+    return [rank for rank in (shared if isinstance(shared, list) else [finding.rank]) if type(rank) is int]
 
 
 def spans(ranks: Iterable[int]) -> list[str]:

@@ -52,7 +52,7 @@ class Ranges:
         tensors, codes = rows.tensor[narrow], codes[narrow]
         groups = Groups.by(tensors, codes)
         worst = np.column_stack([groups.reduce(np.fmax, figure[narrow], np.nan) for figure in figures])
-        for place, found in zip(groups.first(np.zeros(len(tensors))), worst, strict=True):
+        for place, found in zip(groups.earliest(), worst, strict=True):
             key = int(tensors[place]), dtypes[codes[place]]
             self._worst[key] = np.fmax(self._worst.get(key, found), found)
 

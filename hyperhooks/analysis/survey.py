@@ -2,28 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
+from hyperhooks.analysis import ProgressBar, no_progress
 from hyperhooks.analysis.curves import Curve, by_name, drawn
 from hyperhooks.analysis.layers import Layers
-from hyperhooks.analysis.progress import behind
+from hyperhooks.analysis.progress import behind, ranks_of
 from hyperhooks.analysis.ranges import Ranges
 from hyperhooks.analysis.rank_spread import RankSpread
 from hyperhooks.analysis.tensors import Catalog, plan_windows, read_window
 from hyperhooks.store import Run
 
-Progress = Callable[[Sequence[Any], int, str], Iterable[Any]]
-"""Takes items, their number and what is being done, and yields the items."""
 _TELL_RANKS_APART = ("loss", "lr", "grad_norm", "loss_scale")
 
 
-def no_progress(items: Sequence[Any], total: int, description: str) -> Iterable[Any]:
-    return items
-
-
 class Survey:
-    def __init__(self, run: Run, progress: Progress = no_progress) -> None:
+    def __init__(self, run: Run, progress: ProgressBar = no_progress) -> None:
         self.run = run
         self.catalog = Catalog()
         self.ranges = Ranges()
@@ -38,7 +32,7 @@ class Survey:
             self._estimate_updates(progress(windows, len(windows), "Reading weights"))
         self._judge_ranks()
 
-    def _read_series(self, progress: Progress) -> dict[str, Curve]:
+    def _read_series(self, progress: ProgressBar) -> dict[str, Curve]:
         curves: dict[str, Curve] = {}
         for rank in progress(self.run.recorded_ranks, len(self.run.recorded_ranks), "Reading series"):
             for name, series in by_name(self.run.series(rank)).items():
@@ -65,10 +59,7 @@ class Survey:
         for rank in behind(self.run.progress):
             accounts[rank].is_behind = True
         for finding in self.run.findings:
-            listed = finding.facts.get("ranks")
-            ranks = (
-                [rank for rank in listed if type(rank) is int] if isinstance(listed, list) else [finding.rank]
-            )
-            if finding.is_alarm and not accounts.keys() <= set(ranks):
-                for rank in accounts.keys() & set(ranks):
+            ranks = set(ranks_of(finding))
+            if finding.is_alarm and not accounts.keys() <= ranks:
+                for rank in accounts.keys() & ranks:
                     accounts[rank].alarms.append(finding.code)

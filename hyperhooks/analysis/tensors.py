@@ -10,16 +10,16 @@ import numpy as np
 import pyarrow as pa
 
 from hyperhooks.analysis import merge
-from hyperhooks.analysis.groups import Groups, text_codes
+from hyperhooks.analysis.groups import Groups
 from hyperhooks.store import Run
-from hyperhooks.store.schema import numbers, to_numpy
+from hyperhooks.store.schema import to_numpy
 
 _COLUMNS = (*merge.COLUMNS, "dtype", "order")
 _WINDOW_ROWS = 400_000
 GRADIENT_KINDS = ("grad", "grad_output")
 
 
-class Tensor(NamedTuple):
+class SeenTensor(NamedTuple):
     """A tensor as it recurs over steps, ranks, micro-batches and calls, described as first seen."""
 
     root: str
@@ -35,20 +35,14 @@ class Catalog:
     """Tensors are numbered in order of first appearance."""
 
     def __init__(self) -> None:
-        self.tensors: list[Tensor] = []
+        self.tensors: list[SeenTensor] = []
         self._numbers: dict[tuple[str, ...], int] = {}
 
     def number(self, table: pa.Table) -> np.ndarray:
         """The number of each row's tensor."""
-        groups = Groups.by(*(text_codes(table[name])[0] for name in Tensor._fields[:4])).in_order()
-        first = groups.reduce(np.minimum, np.arange(len(table)), len(table))
-        described = table.select(Tensor._fields).take(numbers(first))
-        columns = (
-            column.cast(pa.string()) if pa.types.is_dictionary(column.type) else column
-            for column in described
-        )
+        groups = Groups.by_text(table.select(SeenTensor._fields[:4])).in_order()
         found = []
-        for tensor in map(Tensor._make, zip(*(column.to_pylist() for column in columns), strict=True)):
+        for tensor in map(SeenTensor._make, groups.earliest_rows(table.select(SeenTensor._fields))):
             found.append(self._numbers.setdefault(tensor[:4], len(self.tensors)))
             if found[-1] == len(self.tensors):
                 self.tensors.append(tensor)

@@ -62,7 +62,7 @@ class Vitals:
 
     @classmethod
     def of(cls, run: Run) -> Vitals:
-        rank = rank_with_loss(run)
+        rank = _rank_with_loss(run)
         series = by_name(run.series_ends(rank))
         signs = {name: Sign.of(values) for name, values in series.items()}
         logged = (name for name in signs if name.startswith(TRAINER_PREFIX))
@@ -80,12 +80,17 @@ class Vitals:
         return asdict(self)
 
 
-def rank_with_loss(run: Run) -> int:
+def _rank_with_loss(run: Run) -> int:
     """The lowest rank, unless only the highest has a loss, as in a pipeline."""
     ends = run.recorded_ranks[0], run.recorded_ranks[-1]
     if ends[0] == ends[1]:
         return ends[0]
     return next((rank for rank in ends if "loss" in by_name(run.series_ends(rank))), ends[0])
+
+
+def main_curves(run: Run) -> dict[str, Series]:
+    """All of the curves of the rank that has the loss."""
+    return by_name(run.series(_rank_with_loss(run)))
 
 
 def trend(series: Series) -> Trend | None:

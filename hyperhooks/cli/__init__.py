@@ -21,6 +21,8 @@ from hyperhooks.cli._output import BAD_INPUT, print_json
 from hyperhooks.files import InputError
 from hyperhooks.findings import printable
 
+_INTERRUPTED, _CLOSED_PIPE = 130, 141  # as a shell reports SIGINT and SIGPIPE
+
 
 def _options(
     context: typer.Context,
@@ -61,12 +63,17 @@ def application() -> typer.Typer:
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     try:
-        return int(application()(arguments, prog_name="hyperhooks", standalone_mode=False) or 0)
-    except BrokenPipeError:
+        status = int(application()(arguments, prog_name="hyperhooks", standalone_mode=False) or 0)
+        sys.stdout.flush()
+        return status
+    except (BrokenPipeError, SystemExit) as error:
+        # typer and rich turn a closed pipe into exit status 1, which would mean a fault.
+        if not any(isinstance(cause, BrokenPipeError) for cause in (error, error.__context__)):
+            raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # the flush at exit would fail too
-        return 0
+        return _CLOSED_PIPE
     except typer.Abort:
-        return 130
+        return _INTERRUPTED
     except InputError as error:
         message = str(error)
     except OSError as error:

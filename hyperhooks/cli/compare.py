@@ -37,7 +37,7 @@ def command(
     """Find where two runs first differ, and whether the data, a weight, a computation or a gradient does."""
     from hyperhooks.analysis.compare import Entry, compare
     from hyperhooks.report.csv import write_csv
-    from hyperhooks.report.statistics import with_progress
+    from hyperhooks.report.progress_bar import with_progress
 
     if exact and tolerance:
         raise InputError("--exact compares bits, so it takes no --tolerance.")

@@ -41,7 +41,8 @@ def command(
         similar = nearest(known, sections)
         advice = f"Did you mean '{similar[0]}'?" if similar else "`hyperhooks explain` lists them."
         raise InputError(f"'{code}' is no finding code. {advice}")
-    print_json({"code": known, "text": sections[known]}) if as_json else print(
-        f"{known}\n\n{sections[known]}"
-    )
+    if as_json:
+        print_json({"code": known, "text": sections[known]})
+    else:
+        print(f"{known}\n\n{sections[known]}")
     return FINE

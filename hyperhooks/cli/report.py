@@ -34,7 +34,7 @@ def command(
     from hyperhooks.analysis.compare import compare
     from hyperhooks.report import html
     from hyperhooks.report.output_files import refuse_to_replace_another_kind
-    from hyperhooks.report.statistics import with_progress
+    from hyperhooks.report.progress_bar import with_progress
 
     output = output.expanduser()
     if output.is_dir():
@@ -43,7 +43,9 @@ def command(
     if mapping is not None and other is None:
         raise InputError("--mapping pairs the names of two runs. Give the other run too.")
     run = open_run(path)
-    comparison = None if other is None else compare(run, open_run(other), mapping=mapping)
+    comparison = (
+        None if other is None else compare(run, open_run(other), mapping=mapping, progress=with_progress)
+    )
     library = html.chart_library()
     page = html.render(run, library, comparison, with_progress).encode()
     _write(output, page)

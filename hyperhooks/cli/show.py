@@ -36,7 +36,7 @@ def command(
     if follow:
         from hyperhooks.report.follow import Follower
 
-        follower = Follower(_await_run(path))
+        follower = Follower(_await_run(path.expanduser()))
         follower.follow(quiet=as_json)
         run, findings = follower.run, follower.unprinted
     else:

@@ -10,6 +10,8 @@ from typer import Option
 
 from hyperhooks.cli._output import FINE, JsonFlag, print_json
 from hyperhooks.cli.show import DEFAULT_RUN, RunArgument
+from hyperhooks.files import InputError
+from hyperhooks.findings import printable
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
@@ -44,10 +46,9 @@ def command(
     """List and sort the statistics of a run's tensors."""
     from hyperhooks.analysis import open_run
     from hyperhooks.analysis.listing import Listing
-    from hyperhooks.files import InputError
-    from hyperhooks.findings import printable
     from hyperhooks.report import statistics
     from hyperhooks.report.csv import write_csv
+    from hyperhooks.report.progress_bar import with_progress
 
     if as_json and str(csv) == "-":
         raise InputError("--json and --csv - both need standard output. Give --csv a file.")
@@ -55,7 +56,7 @@ def command(
     limit = _ROWS_ON_SCREEN if limit is None and on_screen else limit or None
     run = open_run(path)
     listing = Listing(run, name or [], step, rank, kind, merged, sort, reverse)
-    tables = statistics.with_progress(listing.tables(), len(listing.steps), "Reading steps")
+    tables = with_progress(listing.tables(), len(listing.steps), "Reading steps")
     rows = statistics.records(listing.arrange(tables, limit and limit + on_screen))
     if csv:
         count = write_csv(csv, listing.header, (list(row.values()) for row in rows))

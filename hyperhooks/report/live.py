@@ -9,10 +9,10 @@ from collections.abc import Sequence
 import numpy as np
 from rich.text import Text
 
-from hyperhooks.analysis.curves import Series, by_name
-from hyperhooks.analysis.vitals import rank_with_loss
+from hyperhooks.analysis.curves import Series
+from hyperhooks.analysis.vitals import main_curves
 from hyperhooks.findings import Finding, Severity, printable
-from hyperhooks.report.overview import position_lines, state_line
+from hyperhooks.report.overview import gravest_first, position_lines, state_line
 from hyperhooks.report.plots import Axis, Columns, latest_chance
 from hyperhooks.report.summary import Summary
 from hyperhooks.report.wording import counted, figure, listed, title_of
@@ -27,7 +27,7 @@ _FIGURE_WIDTH = 10
 def screen(run: Run, width: int, height: int, ascii_only: bool = False) -> Text:
     """It fits into `width` and `height`. Curves get the room that the words leave."""
     summary = Summary.so_far(run)
-    alarms = [finding for severity in _TONES for finding in run.findings if finding.severity is severity]
+    alarms = gravest_first(finding for finding in run.findings if finding.is_alarm)
     tone = _TONES[alarms[0].severity] if alarms else "bold"
     above = [
         _line(f"Run {run.path.absolute().name}: {state_line(run)}", "dim"),
@@ -41,7 +41,7 @@ def screen(run: Run, width: int, height: int, ascii_only: bool = False) -> Text:
         *_spaced(_cut(positions, max(2, height // 6), "line")),
         _line("Ctrl-C ends this view and prints the findings in full. Training goes on.", "dim"),
     ]
-    curves = _Curves(by_name(run.series(rank_with_loss(run))), width, _ASCII_BARS if ascii_only else _BARS)
+    curves = _Curves(main_curves(run), width, _ASCII_BARS if ascii_only else _BARS)
     lines = [*above, *_spaced(curves.lines(height - len(above) - len(below) - 1)), *below][:height]
     for line in lines:
         if ascii_only:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from hyperhooks.analysis.progress import behind, positions, spans
+from hyperhooks.analysis.progress import behind, positions, ranks_of, spans
 from hyperhooks.findings import Check, Finding, Severity, Status, printable
 from hyperhooks.records import RECOMPUTED_NOTE
 from hyperhooks.report.summary import Summary
@@ -87,16 +87,19 @@ def state_line(run: Run) -> str:
     return f"{line}{state} (last progress {_ago(moved)}, last write {_ago(alive)})"
 
 
+def gravest_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: list(Severity).index(finding.severity))
+
+
 def finding_blocks(findings: Sequence[Finding]) -> list[str]:
     """Errors first, and only the first few of each code."""
     blocks = []
     seen: Counter[str] = Counter()
-    for finding in sorted(findings, key=lambda finding: list(Severity).index(finding.severity)):
+    for finding in gravest_first(findings):
         seen[finding.code] += 1
         if seen[finding.code] <= _PER_CODE:
-            ranks = finding.facts.get("ranks")
-            shared = isinstance(ranks, list) and len(ranks) > 1 and all(type(rank) is int for rank in ranks)
-            blocks.append(f"{finding}\n  On {_ranks(finding.facts['ranks'])}." if shared else str(finding))
+            ranks = ranks_of(finding)
+            blocks.append(f"{finding}\n  On {rank_list(ranks)}." if ranks[1:] else str(finding))
     more = [f"{count - _PER_CODE:,} more of [{code}]" for code, count in seen.items() if count > _PER_CODE]
     return blocks + ([printable(f"And {', '.join(more)}; --json lists them all.")] if more else [])
 
@@ -110,16 +113,15 @@ def position_lines(run: Run) -> list[str]:
     if run.status == "finished" and not missing:
         return []
     lines = [
-        f"{_ranks(place.ranks)}: step {place.step}, {place.phase}"
+        f"{rank_list(place.ranks)}: step {place.step}, {place.phase}"
         + ("" if place.status == "running" else f", {place.status}")
         for place in positions(run.progress)
     ]
     lines = _capped(lines, "positions")
-    lines += (
-        [f"{_ranks(missing)}: never wrote (not started, not watched, or not copied here)"] if missing else []
-    )
+    if missing:
+        lines.append(f"{rank_list(missing)}: never wrote (not started, not watched, or not copied here)")
     if late := behind(run.progress):
-        lines.append(f"Behind the others: {_ranks(late)}.")
+        lines.append(f"Behind the others: {rank_list(late)}.")
     return lines
 
 
@@ -146,7 +148,7 @@ def _capped(lines: list[str], noun: str) -> list[str]:
     return lines[:_LINES] + rest
 
 
-def _ranks(ranks: Sequence[int]) -> str:
+def rank_list(ranks: Sequence[int]) -> str:
     return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {listed(spans(ranks))}"
 
 

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import json
-import sys
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from hyperhooks.findings import jsonable
 from hyperhooks.records import REAL
@@ -14,39 +13,11 @@ from hyperhooks.report.table import print_table
 if TYPE_CHECKING:
     import pyarrow as pa
 
-Item = TypeVar("Item")
 Record = dict[str, Any]
 
-_ALWAYS = (
-    "step",
-    "name",
-    "kind",
-    "dtype",
-    "shape",
-    "min",
-    "max",
-    "mean",
-    "norm",
-    "nan",
-    "inf",
-    "zeros",
-    "merged",
-)
+_NUMBERS = ("min", "max", "mean", "norm", "nan", "inf", "zeros")
+_ALWAYS = ("step", "name", "kind", "dtype", "shape", *_NUMBERS, "merged")
 _IF_THEY_VARY = ("rank", "root", "micro", "call", "slot")
-_TEXT = (
-    "root",
-    "name",
-    "kind",
-    "slot",
-    "dtype",
-    "shape",
-    "merged",
-    "layout",
-    "operator",
-    "parent",
-    "source",
-    "origin",
-)
 
 
 def records(tables: Iterable[pa.Table]) -> Iterator[Record]:
@@ -66,7 +37,8 @@ def print_records(rows: Sequence[Record], also: str | None) -> None:
     }
     header = [name for name in rows[0] if name in shown]
     cells = ([_cell(name, row[name]) for name in header] for row in rows)
-    print_table(header, cells, numeric=[name for name in header if name not in _TEXT])
+    numeric = [name for name in header if any(isinstance(row[name], int | float) for row in rows)]
+    print_table(header, cells, numeric=[*_NUMBERS, *numeric])
 
 
 def print_json_records(rows: Iterable[Record]) -> None:
@@ -77,18 +49,6 @@ def print_json_records(rows: Iterable[Record]) -> None:
         print(separator, json.dumps(jsonable(row), allow_nan=False), sep="\n", end="")
         separator = ","
     print("\n]}")
-
-
-def with_progress(items: Iterable[Item], total: int, description: str) -> Iterator[Item]:
-    """`items`, with a progress bar on a terminal and none in a pipe."""
-    if not sys.stderr.isatty():
-        yield from items
-        return
-    from rich.console import Console
-    from rich.progress import Progress
-
-    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        yield from bar.track(items, total, description=description)
 
 
 def _cell(column: str, value: Any) -> str:

@@ -71,7 +71,8 @@ def cut_short(size: int, expected: int) -> str:
 
 def of_file(path: Path) -> int:
     crc = 0
-    with open(path, "rb") as file:
-        while block := file.read(2**20):
-            crc = zlib.crc32(block, crc)
+    block = memoryview(bytearray(2**18))  # one buffer, which stays in the processor's cache
+    with open(path, "rb", buffering=0) as file:
+        while size := file.readinto(block):
+            crc = zlib.crc32(block[:size], crc)
     return crc

@@ -138,7 +138,9 @@ class Run:
 
         With `encoded`, text stays dictionary-encoded, which is much smaller.
         """
-        return self._tables.read(self._segments("stats", ranks), Query.of_stats(steps, kinds, columns), encoded)
+        return self._tables.read(
+            self._segments("stats", ranks), Query.of_stats(steps, kinds, columns), encoded
+        )
 
     def stat_steps(self, ranks: Numbers = None, kinds: Names = None) -> list[int]:
         """The steps that have statistics, in order."""
@@ -205,7 +207,9 @@ class Run:
 
     def _homes_of(self, ranks: Numbers) -> list[str]:
         wanted = sorted_numbers(ranks)
-        return [self._homes[rank] for rank in (self._homes if wanted is None else wanted) if rank in self._homes]
+        return [
+            self._homes[rank] for rank in (self._homes if wanted is None else wanted) if rank in self._homes
+        ]
 
     def _per_rank(self, file: str, parse: Any) -> dict[int, Any]:
         latest: dict[bytes, Any] = {}

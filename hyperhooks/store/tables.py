@@ -38,11 +38,13 @@ class Tables:
 
         def rows_of(segment: str) -> pa.Table | None:
             table = self._segments.read(segment, query, needed)
-            return table and matching(table, query).select(schema.names)
+            return None if table is None else matching(table, query).select(schema.names)
 
         wanted = [segment for segment in segments if self._segments.may_match(segment, query)]
-        parts = list(filter(None, _each(rows_of, wanted)))
-        table = pa.concat_tables(parts) if parts else pa.Table.from_batches([], schema)
+        parts = [table for table in _each(rows_of, wanted) if table is not None and len(table)]
+        parts = parts or [pa.Table.from_batches([], schema)]
+        # A lone part keeps the very columns that other ranks share, which are then quick to recognise.
+        table = pa.concat_tables(parts) if parts[1:] else parts[0]
         return table if encoded else plain(table)
 
     def rows_per_step(self, segments: Sequence[str], query: Query) -> Counter[int]:

@@ -122,3 +122,12 @@ def test_the_vital_signs_stand_in_the_text_and_in_json(tmp_path, capsys):
     assert shown["vitals"]["loss"] == {"first": 10, "last": 3, "non_finite_from": None}
     assert shown["vitals"]["trend"] == {"direction": "falling", "steps": 8}
     assert shown["frozen"] == [{"name": "tower", "parameters": 6}]
+
+
+def test_follow_does_not_wait_for_a_run_that_is_in_the_home_folder(tmp_path, monkeypatch, capsys):
+    open_writer(tmp_path / "runs").close("finished")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("HYPERHOOKS_DIR", "~/runs")
+    main(["show", "--follow"])
+    printed = capsys.readouterr()
+    assert "finished" in printed.out and "Waiting" not in printed.err

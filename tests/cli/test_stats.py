@@ -1,5 +1,7 @@
 import csv
 import json
+import os
+import sys
 
 import pytest
 from recording import record, row
@@ -73,3 +75,14 @@ def test_csv_holds_no_formula(tmp_path):
     rows = list(csv.DictReader((tmp_path / "a.csv").read_text().splitlines()))
     assert [item["name"] for item in rows] == list(names.values())
     assert rows[0]["min"] == "-1.5" and rows[0]["checksum"].startswith("0x")
+
+
+@pytest.mark.parametrize("options", [["--csv", "-"], ["--limit", "1"], ["--step", "9"]])
+def test_a_closed_pipe_is_no_fault_and_no_success(options, stats, tmp_path, monkeypatch, capsys):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        patch.setattr(sys, "stderr", sys.stderr)  # typer replaces it
+        assert main(["stats", str(tmp_path), *options]) == 141
+    assert capsys.readouterr().err == ""

@@ -195,3 +195,29 @@ def test_links_and_pipes_are_not_opened(full_run, tmp_path):
         with pytest.raises(InputError):
             run.artifact(name, rank)
     assert {"rank-00002", "rank-00000/artifacts", "rank-00000/stats-00007.arrow"} <= set(run.damaged)
+
+
+def test_a_segment_is_not_opened_again_for_steps_that_it_lacks(tmp_path, monkeypatch):
+    monkeypatch.setitem(journal._SEGMENT_BYTES, "stats", 1)
+    writer = open_writer(tmp_path)
+    for step in range(4):
+        writer.add_rows([row(step=step)])
+        writer.flush()
+    writer.close()
+    run, opened, read_metadata = load(tmp_path), [], pq.read_metadata
+    assert run.stat_steps() == [0, 1, 2, 3]
+    monkeypatch.setattr(pq, "read_metadata", lambda source: opened.append(source) or read_metadata(source))
+    assert [run.stats(step)["step"].to_pylist() for step in range(5)] == [[0], [1], [2], [3], []]
+    assert len(opened) == 4
+
+
+def test_a_file_of_values_is_parsed_once_for_all_its_tensors(tmp_path, monkeypatch):
+    writer = open_writer(tmp_path)
+    for file in "ab":
+        writer.add_artifact(file, {key: RawTensor("uint8", (2,), (file + key).encode()) for key in "xy"}, {})
+    writer.close()
+    run, parsed = load(tmp_path), []
+    artifact = run.artifact
+    monkeypatch.setattr(run, "artifact", lambda name, rank: parsed.append(name) or artifact(name, rank))
+    found = [bytes(run.values(f"{file}#{key}").data) for file in "ab" for key in "xy"]
+    assert (found, parsed) == ([b"ax", b"ay", b"bx", b"by"], ["a", "b"])

@@ -20,7 +20,7 @@ _CAUSES = {
 
 
 def summary(row: Frame, catalog: Catalog, side: int) -> dict[str, Any]:
-    tensor = (catalog.in_b if side else catalog.tensors)[int(row["tensor"])]
+    tensor = catalog.tensor(int(row["tensor"]), side)
     return {
         "name": tensor.name,
         "dtype": catalog.texts.items[row["dtype"]],

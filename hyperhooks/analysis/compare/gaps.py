@@ -9,18 +9,22 @@ from typing import Any
 
 import numpy as np
 
-from hyperhooks.analysis.compare.frames import SAVED, Catalog, Frame
+from hyperhooks.analysis.compare.frames import Catalog, Frame
 from hyperhooks.analysis.compare.pairs import Pairs, distance, mismatched, relative, same_bits, size
 from hyperhooks.analysis.compare.result import Entry, Status
 from hyperhooks.analysis.compare.tolerance import Gap, StepScales, floor_of
 from hyperhooks.analysis.compare.values import ValueErrors, value_errors
 from hyperhooks.analysis.merge import STATE_KINDS
 from hyperhooks.files import InputError
+from hyperhooks.records import SAVED_ROOT
 from hyperhooks.store import Run
+
+Judged = dict[int, tuple[Status, float | None]]
+"""By row, the status and the limit of each pair whose bits differ."""
 
 
 class Gaps:
-    """Of pairs that are in execution order."""
+    """How far apart the partners of one step are. The pairs are in execution order."""
 
     def __init__(self, pairs: Pairs, catalog: Catalog) -> None:
         self.pairs, self.catalog = pairs, catalog
@@ -38,7 +42,8 @@ class Gaps:
     def read_values(self, a: Run, b: Run) -> None:
         """Where both runs saved a tensor, its true distance takes the estimate's place."""
         saved = (self.pairs.a["values"] > 0) & (self.pairs.b["values"] > 0)
-        for row in np.flatnonzero(saved & ~(self.same & self.checked) & ~self.mismatched).tolist():
+        rows = np.flatnonzero(saved & ~(self.same & self.checked) & ~self.mismatched)
+        for row in sorted(rows.tolist(), key=self.pairs.a["rank"].__getitem__):  # file after file
             with suppress(InputError):  # a file that is missing or damaged leaves the statistics
                 tensors = [
                     run.values(str(self.catalog.texts.items[frame["values"][row]]), int(frame["rank"][row]))
@@ -48,7 +53,10 @@ class Gaps:
                     self.value_errors[row] = errors
                     self.distance[row] = errors.distance
                     self.size[row] = np.fmax(self.pairs.a["norm"][row], self.pairs.b["norm"][row])
-                    equal = not errors.distance and tensors[0].dtype == tensors[1].dtype
+                    self.mismatched[row] = not errors.same_non_finite
+                    equal = not (
+                        errors.distance or self.mismatched[row] or tensors[0].dtype != tensors[1].dtype
+                    )
                     self.same[row] = equal and not self.checked[row]  # a checksum tells 0 from -0
 
     def unequal(self, start: int, end: int) -> Iterator[tuple[int, Gap]]:
@@ -63,7 +71,7 @@ class Gaps:
             dimensions = sum(side > 1 for side in self.catalog.shapes.items[shape])
             yield row, Gap(self.catalog.tensors[tensor], floor, numel, dimensions, *rest)
 
-    def entries(self, judged: dict[int, tuple[Status, float | None]], rows: Any = slice(None)) -> list[Entry]:
+    def entries(self, judged: Judged, rows: Any = slice(None)) -> list[Entry]:
         a, b = self.pairs.a, self.pairs.b
         errors = np.where(self.mismatched, np.nan, relative(self.distance, self.size))
         places = (a[name] for name in ("step", "rank", "tensor", "micro", "call"))
@@ -73,10 +81,26 @@ class Gaps:
         found = []
         for row, step, rank, tensor, micro, call, error, *norms in zip(*columns, strict=True):
             status, limit = judged.get(row, ("identical", None))
-            measured = (*map(known, (error, limit, *norms)), *self.value_errors.get(row, ())[1:])
+            measured = list(map(known, (error, limit, *norms)))
+            if exact := self.value_errors.get(row):
+                measured += exact.cosine, exact.max_abs_error, exact.max_rel_error
             cells: list[Any] = [step, rank, *self.catalog.tensors[tensor], micro, call, status, *measured]
             found.append(Entry(*cells))
         return found
+
+
+def lone_entries(frame: Frame, side: int, catalog: Catalog) -> list[Entry]:
+    """For rows that only one of the runs has."""
+    columns = (frame[name].tolist() for name in ("step", "rank", "tensor", "micro", "call", "norm"))
+    entries = []
+    for step, rank, tensor, micro, call, norm in zip(*columns, strict=True):
+        entry = Entry(step, rank, *catalog.tensors[tensor])._replace(micro=micro, call=call)
+        entries.append(
+            entry._replace(status="only-b", norm_b=known(norm))
+            if side
+            else entry._replace(status="only-a", norm_a=known(norm))
+        )
+    return entries
 
 
 def known(value: float | None) -> float | None:
@@ -92,7 +116,7 @@ def _is_data(frame: Frame, catalog: Catalog, floor: np.ndarray) -> np.ndarray:
     """What the loop hands to a model, unless it may be what another model has just made."""
     inputs = catalog.where(frame, lambda tensor: tensor.kind == "input" and not tensor.is_operator)
     inputs &= frame["parent"] == 0
-    outputs = catalog.where(frame, lambda tensor: tensor.kind == "output" and tensor.root != SAVED)
+    outputs = catalog.where(frame, lambda tensor: tensor.kind == "output" and tensor.root != SAVED_ROOT)
     first_output = np.full(frame["micro"].max(initial=0) + 1, len(frame))
     np.minimum.at(first_output, frame["micro"][outputs], np.flatnonzero(outputs))
     return inputs & ((floor == 0) | (np.arange(len(frame)) < first_output[frame["micro"]]))

@@ -12,18 +12,22 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from hyperhooks.analysis.compare.frames import Catalog, Frame, per_text
+from hyperhooks.analysis.compare.frames import Catalog, Frame
 from hyperhooks.analysis.compare.padding import without_padding
 from hyperhooks.analysis.compare.pairs import Pairs, align
-from hyperhooks.analysis.groups import Groups
+from hyperhooks.analysis.groups import Groups, per_text
 from hyperhooks.analysis.merge import STATE_KINDS
 from hyperhooks.analysis.meshes import parse_mesh
 
 _SUMMARY = ("min", "max", "mean", "norm", "sketch")
+_PLAIN, _UNREDUCED = -1, -2
+"""In place of a DTensor's whole shape: it is none, or it awaits a reduction."""
+_VECTOR, _SCALAR = -1, -2
+"""In place of the size of a sample."""
 
 
 @dataclass
-class Sum:
+class RankSum:
     """One run's rows, added up rank by rank. `shape` is the whole shape of a DTensor, and else a part's."""
 
     catalog: Catalog
@@ -34,10 +38,14 @@ class Sum:
     """The distinct sets of parameters that ranks hold: several under pipeline parallelism."""
     passes: int = 1
     """Into how many parts a rank splits its batch."""
+    ranks_at: dict[int, set[int]] = field(default_factory=dict)
+    """For each step, the ranks that have statistics."""
 
     def add(self, frame: Frame, table: pa.Table) -> None:
         if not len(frame):
             return
+        for step in np.unique(frame["step"]).tolist():
+            self.ranks_at.setdefault(step, set()).add(int(frame["rank"][0]))
         catalog, frame = self.catalog, frame.copy()
         self._use_meshes(frame, table)
         frame = frame[~catalog.where(frame, lambda tensor: tensor.is_operator)]
@@ -54,11 +62,13 @@ class Sum:
     def _use_meshes(self, frame: Frame, table: pa.Table) -> None:
         def whole_shape(layout: str) -> int:
             mesh = parse_mesh(layout)
-            return -1 if mesh is None else -2 if mesh.partial else self.catalog.shapes.number(mesh.shape)
+            if mesh is None:
+                return _PLAIN
+            return _UNREDUCED if mesh.partial else self.catalog.shapes.number(mesh.shape)
 
-        shapes = per_text(table["layout"], whole_shape, -1)
+        shapes = per_text(table["layout"], whole_shape, _PLAIN)
         frame["shape"] = np.where(shapes >= 0, shapes, frame["shape"])
-        _forget(frame, shapes == -2)
+        _forget(frame, shapes == _UNREDUCED)
 
     def _fingerprint(self, frame: Frame) -> int:
         """Of what ranks in one tensor-parallel group share: the model's inputs, or else its first output."""
@@ -69,8 +79,7 @@ class Sum:
 
     def _number_calls_by_pass(self, frame: Frame) -> None:
         """A batch may also be split into several calls of the model before one backward."""
-        whole_model = self.catalog.where(frame, lambda tensor: tensor.kind == "output" and not tensor.name)
-        passes = int(frame["call"][whole_model].max(initial=0)) + 1
+        passes = self.catalog.last_model_call(frame) + 1
         self.passes = max(self.passes, passes * (int(frame["micro"].max()) + 1))
         if passes > 1:
             groups = Groups.by(frame["step"], frame["tensor"], frame["micro"])
@@ -94,8 +103,7 @@ def _added(frame: Frame, catalog: Catalog) -> Frame:
         total["min"] = groups.reduce(np.fmin, frame["min"], np.nan)
         total["max"] = groups.reduce(np.fmax, frame["max"], np.nan)
         total["mean"] = groups.sum(np.where(empty, 0, frame["mean"] * frame["numel"])) / total["numel"]
-        total["norm"] = np.sqrt(groups.sum(frame["norm"] ** 2))
-        total["sketch"] = np.stack([groups.sum(part) for part in frame["sketch"].T], axis=1)
+        _add_norms_and_sketches(total, frame, groups)
     total["has_checksum"] = ~groups.any(~frame["has_checksum"])
     total["mean"][(total["nan"] > 0) | (total["inf"] > 0)] = np.nan
     sample_size = _sample_sizes(frame, catalog)
@@ -106,22 +114,33 @@ def _added(frame: Frame, catalog: Catalog) -> Frame:
     return total
 
 
+def _add_norms_and_sketches(total: Frame | np.ndarray, parts: Frame | np.ndarray, groups: Groups) -> None:
+    total["norm"] = np.sqrt(groups.sum(parts["norm"] ** 2))
+    total["sketch"] = np.stack([groups.sum(entries) for entries in parts["sketch"].T], axis=1)
+
+
 def _add_real_tokens(total: Frame, frame: Frame, groups: Groups) -> None:
-    parts = frame["unpadded"]
+    parts, whole = frame["unpadded"], total["unpadded"]
     with np.errstate(all="ignore"):
-        total["unpadded"] = np.stack([groups.sum(part) for part in parts.T], axis=1)
-        total["unpadded"][:, 4] = np.sqrt(groups.sum(parts[:, 4] ** 2))
+        for name in ("tokens", "numel", "nan", "zeros"):
+            whole[name] = groups.sum(parts[name])
+        _add_norms_and_sketches(whole, parts, groups)
     total["padding"] = groups.reduce(np.maximum, frame["padding"], 0)
 
 
 def _sample_sizes(frame: Frame, catalog: Catalog) -> np.ndarray:
-    """Sketches add up over parts of a batch only if these agree. -1 for a vector, and -2 for a scalar."""
-    sizes = [math.prod(shape[1:]) if len(shape) > 1 else len(shape) - 2 for shape in catalog.shapes.items]
+    """Sketches add up over parts of a batch only if these agree."""
+    sizes = [
+        math.prod(shape[1:]) if shape[1:] else _VECTOR if shape else _SCALAR for shape in catalog.shapes.items
+    ]
     return np.array(sizes, float)[frame["shape"]]
 
 
-def reconcile(sum_a: Sum, sum_b: Sum, catalog: Catalog, whole_batches: bool) -> Pairs:
-    """The two runs' tensors as a single process would have had them. Those that cannot be, are left out."""
+def reconcile(sum_a: RankSum, sum_b: RankSum, catalog: Catalog, partial_steps: list[int]) -> Pairs:
+    """The two runs' tensors as a single process would have had them. The others are left out.
+
+    At `partial_steps`, ranks are missing, so the two sums cover other parts of the batch and other shards.
+    """
     sums = sum_a, sum_b
     pairs = align(sum_a.frame, sum_b.frame)
     of_several_lengths = np.isnan(pairs.a["sketch"][:, 0] + pairs.b["sketch"][:, 0])
@@ -130,7 +149,7 @@ def reconcile(sum_a: Sum, sum_b: Sum, catalog: Catalog, whole_batches: bool) -> 
     a, b = pairs.a, pairs.b
     state, backward = catalog.of_kind(a, *STATE_KINDS), catalog.of_kind(a, "grad_output")
     sample_a, sample_b = _sample_sizes(a, catalog), _sample_sizes(b, catalog)
-    scalar = (sample_a == -2) & (sample_b == -2) & ~state
+    scalar = (sample_a == _SCALAR) & (sample_b == _SCALAR) & ~state
     groups = [max(len(total.batches), 1) for total in sums]
     parts = [group * total.passes for group, total in zip(groups, sums, strict=True)]
     one_sample = np.array([shape[:1] == (1,) for shape in catalog.shapes.items], bool)[a["shape"]]
@@ -142,12 +161,14 @@ def reconcile(sum_a: Sum, sum_b: Sum, catalog: Catalog, whole_batches: bool) -> 
         _reconcile_outputs(a, b, ~state & ~backward & ~scalar)
         _reconcile_gradients(a, b, backward & ~scalar, groups, broadcast)
     for frame in (a, b):
-        _forget(frame, ~state, ())
+        frame["has_checksum"][~state] = False
         _forget(frame, ~state & ((sample_a != sample_b) | (sample_a < 0)), ("sketch",))
         for count in ("nan", "inf"):
             frame[count] = np.clip(frame[count], -1, 1)
     b["shape"][~state] = a["shape"][~state]
-    usable &= ~(backward & scalar) & (state | whole_batches)
+    usable &= ~(backward & scalar) & (
+        ~np.isin(a["step"], partial_steps) | (state & (a["shape"] == b["shape"]))
+    )
     if len(sum_a.stages) > 1 or len(sum_b.stages) > 1:  # each stage's inputs and outputs pass for the model's
         usable &= ~catalog.where(a, lambda tensor: not tensor.name)
     return pairs._replace(a=a[usable], b=b[usable])

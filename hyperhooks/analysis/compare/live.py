@@ -9,14 +9,15 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from hyperhooks.analysis.compare import causes
-from hyperhooks.analysis.compare.frames import COLUMNS, Catalog, Frame, Tensor, distinct
+from hyperhooks.analysis.compare.frames import COLUMNS, Catalog, Frame, TensorKey
 from hyperhooks.analysis.compare.gaps import Scales, floors
 from hyperhooks.analysis.compare.pairs import distance, mismatched, size
 from hyperhooks.analysis.compare.result import Divergence, Entry
-from hyperhooks.analysis.compare.series import Series
+from hyperhooks.analysis.compare.series import RunSeries
 from hyperhooks.analysis.compare.setup import least_floor
 from hyperhooks.analysis.compare.tolerance import Gap, Judge, floor_of
 from hyperhooks.analysis.foreign import is_rough
+from hyperhooks.analysis.groups import distinct_texts
 from hyperhooks.records import Row, Stats
 from hyperhooks.store import Run
 
@@ -36,7 +37,7 @@ class Reference:
         """Whether checksums are msprobe's."""
         self._exact, self._catalog = exact, Catalog({})
         self._judge = Judge(tolerances, least_floor(run), self.rough)
-        self._series: Series | None = None
+        self._series: RunSeries | None = None
         self._frame = Frame.empty()
         self._calls: dict[tuple[int, int], list[int]] = {}
         self._seen: dict[tuple[int, int], int] = {}
@@ -48,16 +49,15 @@ class Reference:
 
     def load(self, step: int, rank: int) -> None:
         if self._series is None:
-            self._series = Series(self.run, rank)
+            self._series = RunSeries(self.run, rank)
             self._scales = Scales(self._series.means("lr"))
         catalog, table = self._catalog, self.run.stats(step, rank, columns=COLUMNS, encoded=True)
         frame = self._frame = catalog.frame(table, _RECORDED)
         self._calls, self._seen, self._made, self._computing = {}, {}, set(), set()
         self._agreed.clear()
         for index in np.argsort(frame["call"], kind="stable").tolist():
-            self._calls.setdefault((int(frame["tensor"][index]), int(frame["micro"][index])), []).append(
-                index
-            )
+            place = int(frame["tensor"][index]), int(frame["micro"][index])
+            self._calls.setdefault(place, []).append(index)
         inner = (catalog.in_b[number] for number, _ in self._calls)
         self.held = {(t.kind, t.is_operator) for t in inner if t.name or t.kind != "input"}
         self.scaled = step in self._series.loss_scales
@@ -65,7 +65,7 @@ class Reference:
         self._judge.start(step, self._scales.at(step, frame, catalog, floors(frame, catalog)))
         self._steps += 1
         if len(table):
-            self._names = distinct(table["root"]), distinct(table["name"])
+            self._names = distinct_texts(table["root"]), distinct_texts(table["name"])
 
     def meet(self, roots: list[str], names: Iterable[str]) -> None:
         """Learn the job's models and their names, before any row."""
@@ -73,7 +73,7 @@ class Reference:
 
     def check(self, row: Row, stats: Stats) -> Divergence | None:
         """None if the tensor agrees with its partner, or has none."""
-        tensor = Tensor(row.root, row.name, row.kind, row.slot)
+        tensor = TensorKey(row.root, row.name, row.kind, row.slot)
         place = self._catalog.number(tensor, _LIVE), 0 if self.rough else row.micro
         is_data = row.kind == "input" and row.parent is None and not tensor.is_operator
         is_data &= row.micro not in self._computing or not floor_of(stats.dtype)
@@ -90,12 +90,12 @@ class Reference:
         found = self._judge_row(entry, stats, self._frame[calls[turn] : calls[turn] + 1], is_data)
         if found is not None and tensor.is_operator and repeated:
             return None  # an extra operator that changes nothing, and takes no partner
-        if found is not None:
-            found.b["origin"] = row.origin
         self._seen[place] = turn + 1
         self.compared += 1
         if found is None:
             self._agreed.append(entry)
+        else:
+            found.b["origin"] = row.origin
         return found
 
     def _judge_row(self, entry: Entry, stats: Stats, recorded: Frame, is_data: bool) -> Divergence | None:
@@ -106,7 +106,7 @@ class Reference:
             return None
         live = self._as_record(stats, recorded)
         gap = Gap(
-            Tensor(entry.root, entry.name, entry.kind, entry.slot),
+            TensorKey(entry.root, entry.name, entry.kind, entry.slot),
             max(floor_of(dtype), floor_of(stats.dtype)),
             stats.numel,
             sum(side > 1 for side in stats.shape),

@@ -73,7 +73,7 @@ class _Rule(NamedTuple):
         return name[: match.start()] + "".join(map("".join, filled)) + name[match.end() :]
 
 
-class Names:
+class NameMatcher:
     """Finds the partner of each of A's names among B's."""
 
     def __init__(self, renames: Mapping[str, str]) -> None:
@@ -137,9 +137,9 @@ def _variants(start: dict[str, tuple[str, ...]], rules: list[_Rule]) -> dict[str
     """What the names become under any of the rules, with the rules used; the most renamed first."""
     found = dict(start)
     for rule in rules:
-        for name, used in list(found.items())[:_MOST_CANDIDATES]:
-            # A rule never renames what another one has made, so that two rules can swap names.
-            if any(rule.apply(first) != first for first in start):
+        # A rule never renames what another one has made, so that two rules can swap names.
+        if any(rule.apply(first) != first for first in start):
+            for name, used in list(found.items())[:_MOST_CANDIDATES]:
                 found.setdefault(rule.apply(name), (*used, rule.typed))
     return dict(sorted(found.items(), key=lambda item: -len(item[1])))
 

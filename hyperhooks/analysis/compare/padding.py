@@ -21,7 +21,7 @@ def without_padding(pairs: Pairs, catalog: Catalog, reshaped: np.ndarray) -> tup
     holds_padding = np.isin(kinds, (Padding.MASKED, Padding.MIXED)).any(0)
     affected = (holds_padding | (reshaped & kinds.any(0))) & ~same_bits(a, b)
     with np.errstate(all="ignore"):
-        widths = [frame["unpadded"][:, 1] / frame["unpadded"][:, 0] for frame in (a, b)]
+        widths = [frame["unpadded"]["numel"] / frame["unpadded"]["tokens"] for frame in (a, b)]
     unpadded = affected & np.isin(kinds, (Padding.NONE, Padding.MASKED)).all(0) & (widths[0] == widths[1])
     kept = unpadded | ~affected
     catalog.padded_only.update(a["tensor"][~kept].tolist())
@@ -33,10 +33,9 @@ def without_padding(pairs: Pairs, catalog: Catalog, reshaped: np.ndarray) -> tup
 
 def _take_real_tokens(frame: Frame, rows: np.ndarray, catalog: Catalog) -> None:
     found = frame["unpadded"][rows]
-    for column, name in enumerate(("numel", "nan", "zeros", "norm"), 1):
-        frame[name][rows] = found[:, column]
-    frame["sketch"][rows] = found[:, 5:]
-    shapes = ((int(tokens), int(numel // tokens)) for tokens, numel in found[:, :2].tolist())
+    for name in ("numel", "nan", "zeros", "norm", "sketch"):
+        frame[name][rows] = found[name]
+    shapes = ((int(tokens), int(numel // tokens)) for tokens, numel in found[["tokens", "numel"]].tolist())
     frame["shape"][rows] = [catalog.shapes.number(shape) for shape in shapes]
     for name, unknown in (("min", np.nan), ("max", np.nan), ("mean", np.nan), ("inf", 0), ("values", 0)):
         frame[name][rows] = unknown

@@ -9,6 +9,7 @@ import numpy as np
 from hyperhooks.analysis.compare.frames import Frame
 from hyperhooks.analysis.groups import Groups, mask
 
+_PLACE = ("step", "tensor", "micro", "call")
 _MOST_CELLS = 250_000
 """Longer series of calls are paired in their order, with no search."""
 
@@ -31,10 +32,9 @@ class Pairs(NamedTuple):
 
 def align(a: Frame, b: Frame) -> Pairs:
     """Pair the calls of each tensor in their order. Surplus calls are those that fit nowhere."""
-    keys = ("step", "tensor", "micro")
-    if len(a) == len(b) and all(np.array_equal(a[key], b[key]) for key in (*keys, "call")):
+    if _same_places(a, b):
         return Pairs(a, b, a[:0], b[:0])
-    groups = Groups.by(*(np.concatenate([a[key], b[key]]) for key in keys))
+    groups = Groups.by(*(np.concatenate([a[key], b[key]]) for key in ("step", "tensor", "micro")))
     ids_a, ids_b = np.split(groups.ids, [len(a)])
     rows_a, rows_b = np.lexsort((a["call"], ids_a)), np.lexsort((b["call"], ids_b))
     ids_a, ids_b = ids_a[rows_a], ids_b[rows_b]
@@ -53,6 +53,10 @@ def align(a: Frame, b: Frame) -> Pairs:
     rows_a, rows_b = np.concatenate(left), np.concatenate(right)
     alone = a[~mask(len(a), rows_a)], b[~mask(len(b), rows_b)]
     return Pairs(a[rows_a], b[rows_b], *alone)
+
+
+def _same_places(a: Frame, b: Frame) -> bool:
+    return all(np.array_equal(a[key], b[key]) for key in _PLACE)
 
 
 def _best_fit(few: Frame, many: Frame) -> np.ndarray:
@@ -118,7 +122,7 @@ def mismatched(a: Frame, b: Frame) -> np.ndarray:
     return found
 
 
-class Worst:
+class WorstRanks:
     """Keeps for each tensor the rank on which two runs are furthest apart. Ties go to the first."""
 
     def __init__(self, pairs: Pairs) -> None:
@@ -128,7 +132,7 @@ class Worst:
 
     def add(self, pairs: Pairs) -> None:
         mine = self._pairs
-        if len(mine.a) == len(pairs.a) and all(np.array_equal(mine.a[key], pairs.a[key]) for key in _PLACE):
+        if _same_places(mine.a, pairs.a):
             scores = self._score(pairs)
             worse = np.flatnonzero(scores > self._scores)
             mine.a[worse], mine.b[worse], self._scores[worse] = pairs.a[worse], pairs.b[worse], scores[worse]
@@ -155,9 +159,6 @@ class Worst:
         a, b = pairs.a, pairs.b
         scores = np.where(mismatched(a, b), np.inf, np.fmax(distance(a, b), 0))
         return np.where((scores == 0) & (a["checksum"] == b["checksum"]), -1, scores)
-
-
-_PLACE = ("step", "tensor", "micro", "call")
 
 
 def _best_rows(frame: Frame, scores: np.ndarray) -> np.ndarray:

@@ -8,43 +8,32 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from hyperhooks.analysis.compare import causes
+from hyperhooks.analysis.compare import blame, causes
 from hyperhooks.analysis.compare.comparison import Comparison
-from hyperhooks.analysis.compare.frames import Catalog, Frame
-from hyperhooks.analysis.compare.gaps import Gaps, Scales, known
+from hyperhooks.analysis.compare.gaps import Gaps, Judged, Scales, lone_entries
 from hyperhooks.analysis.compare.pairs import Pairs
 from hyperhooks.analysis.compare.reading import Reader, in_execution_order
-from hyperhooks.analysis.compare.result import Divergence, Entry, Sensitivity, Status
-from hyperhooks.analysis.compare.series import Point, Series, points
+from hyperhooks.analysis.compare.result import Entry, Sensitivity, Status
+from hyperhooks.analysis.compare.series import Point, points
 from hyperhooks.analysis.compare.setup import least_floor
 from hyperhooks.analysis.compare.tolerance import Judge
-from hyperhooks.analysis.foreign import is_rough
-from hyperhooks.records import COMPILER_SUSPECT, RECOMPUTED_RANDOM
-from hyperhooks.store import Run
 
 _GRADIENT_SUM = re.compile(r"/.*\.add_?$")
 
 
 class Search:
-    def __init__(
-        self, a: Run, b: Run, renames: Mapping[str, str], tolerances: Mapping[str, float], result: Comparison
-    ) -> None:
-        self.result, self.catalog = result, Catalog(renames)
-        series = Series(a), Series(b)
-        self.reader = Reader(a, b, self.catalog, series)
-        self.points = points(*series, self.reader.same_layout)
-        self.recorded = [
-            side.steps | set(steps) for side, steps in zip(series, self.reader.own_steps, strict=True)
-        ]
-        self.judge = Judge(tolerances, max(map(least_floor, (a, b))), is_rough(a) or is_rough(b))
+    def __init__(self, reader: Reader, tolerances: Mapping[str, float], result: Comparison) -> None:
+        self.reader, self.catalog, self.result = reader, reader.catalog, result
+        self.points = points(*reader.series, reader.same_layout)
+        self.judge = Judge(tolerances, max(map(least_floor, reader.runs)), any(reader.rough))
         self.first: Gaps | None = None
         self.last: Gaps | None = None
         """The first and the last step that have statistics."""
-        self.paired: set[int] = set()
         self.alone: tuple[set[int], set[int]] = (set(), set())
+        """For each run, the tensors that have had no partner."""
         self.unchecked = self.unread = False
-        self._scales = Scales(series[0].means("lr"))
-        self._judged: dict[int, tuple[Status, float | None]] = {}
+        self._scales = Scales(reader.series[0].means("lr"))
+        self._judged: Judged = {}
 
     def steps(self, with_entries: bool) -> Iterator[list[Entry]]:
         """Judge step after step. `with_entries` gives each one's entries, and goes on past the divergence."""
@@ -70,12 +59,11 @@ class Search:
     ) -> list[Entry]:
         result, catalog = self.result, self.catalog
         a, b = self.reader.runs
-        gaps = Gaps(
-            in_execution_order(pairs, catalog, b.ranks < a.ranks or is_rough(a) > is_rough(b)), catalog
-        )
+        in_order_of_b = b.ranks < a.ranks or self.reader.rough == (True, False)
+        gaps = Gaps(in_execution_order(pairs, catalog, in_order_of_b), catalog)
         gaps.read_values(a, b)
         self.judge.start(step, self._scales.at(step, gaps.pairs.a, catalog, gaps.floors))
-        judged: dict[int, tuple[Status, float | None]] = {}
+        judged: Judged = {}
         searching = result.first_divergence is None
         if searching:
             self._take_stock(gaps)
@@ -89,13 +77,15 @@ class Search:
         agreed = result.first_divergence is None
         entries = [self._judge_point(step, numbers.pop("loss"), has_outputs)] if "loss" in numbers else []
         if agreed and result.first_divergence is not None:
-            result.first_divergence = self._past_compiled_code(result.first_divergence, gaps.pairs, loss_row)
+            result.first_divergence = blame.past_compiled_code(
+                self.reader, result.first_divergence, gaps.pairs, loss_row
+            )
         self._judge_rows(gaps, judged, loss_row, len(gaps.same), searching)
-        self._look_for_missing_gradients(gaps)
+        result.first_divergence = result.first_divergence or blame.missing_gradient(self.reader, gaps.pairs)
         entries += [self._judge_point(step, point, has_outputs) for point in numbers.values()]
         if not with_entries:
             return []
-        alone = self._lone_entries(pairs.only_a, "only-a") + self._lone_entries(pairs.only_b, "only-b")
+        alone = lone_entries(pairs.only_a, 0, catalog) + lone_entries(pairs.only_b, 1, catalog)
         return gaps.entries(judged) + entries + alone
 
     def _take_stock(self, gaps: Gaps) -> None:
@@ -105,18 +95,10 @@ class Search:
         self.result.related |= bool((~gaps.is_data).any())
         self.unchecked |= not gaps.checked.all()
         self.unread |= bool(len(pairs.a) and np.isnan(pairs.a["norm"] + pairs.b["norm"]).all())
-        self.paired.update(np.unique(pairs.a["tensor"]).tolist())
         for found, frame in zip(self.alone, (pairs.only_a, pairs.only_b), strict=True):
             found.update(np.unique(frame["tensor"]).tolist())
 
-    def _judge_rows(
-        self,
-        gaps: Gaps,
-        judged: dict[int, tuple[Status, float | None]],
-        start: int,
-        end: int,
-        searching: bool,
-    ) -> None:
+    def _judge_rows(self, gaps: Gaps, judged: Judged, start: int, end: int, searching: bool) -> None:
         result, judge = self.result, self.judge
         # An extra operator changes the order in which gradients are summed, and so the sums on the way.
         regrouped = len(gaps.pairs.only_a) + len(gaps.pairs.only_b) > 0
@@ -136,7 +118,9 @@ class Search:
             status: Status = "follows" if result.first_divergence else "first"
             judged[row] = status, None if by_bits else limit.distance
             if status == "first":
-                result.first_divergence = self._divergence(gaps, judged, row)
+                result.first_divergence = blame.first_difference(
+                    self.reader, gaps, judged, row, gaps is not self.first
+                )
             elif searching:
                 result.follows += 1
         if drift:
@@ -147,9 +131,7 @@ class Search:
         a, b = gaps.pairs.a[row], gaps.pairs.b[row]
         if gaps.checked[row] and (self.result.exact or a["dtype"] == b["dtype"]):
             return True
-        return self.result.exact and (
-            row in gaps.value_errors or a["padding"] > 0 or all(map(is_rough, self.reader.runs))
-        )
+        return self.result.exact and (row in gaps.value_errors or a["padding"] > 0 or all(self.reader.rough))
 
     def _note_drift(self, entry: Entry) -> None:
         result = self.result
@@ -157,75 +139,6 @@ class Search:
         telling = entry.kind == "output" or entry.name == "loss" or result.checkpoints
         if telling and (entry.error or 0) > ((result.worst_drift and result.worst_drift.error) or 0):
             result.worst_drift = entry
-
-    def _divergence(self, gaps: Gaps, judged: dict[int, tuple[Status, float | None]], row: int) -> Divergence:
-        *before, entry = gaps.entries(judged, slice(row + 1))
-        a, b = (causes.summary(frame[row], self.catalog, side) for side, frame in enumerate(gaps.pairs[:2]))
-        if not gaps.is_data[row] and self._drew_other_numbers(gaps.pairs, row):
-            return causes.of_other_masks(entry, a, b, self.reader.same_layout)
-        found = causes.of_tensor(entry, a, b, bool(gaps.is_data[row]), before, gaps is not self.first)
-        return self._past_compiled_code(found, gaps.pairs, row)
-
-    def _past_compiled_code(self, found: Divergence, pairs: Pairs, row: int) -> Divergence:
-        """Recomputed rows can agree where the compiled code has done something else."""
-        if found.cause not in ("computation", "gradient"):
-            return found
-        for side, run, frame in zip("AB", self.reader.runs, pairs[:2], strict=True):
-            order = frame["order"][row] if row < len(frame) else math.inf
-            for finding in run.findings:
-                is_now = finding.code == COMPILER_SUSPECT and finding.step == found.step
-                if is_now and type(first := finding.facts.get("next_row")) is int and first <= order:
-                    return causes.of_compiler(found, side, finding)
-        random = self.catalog.texts.number(RECOMPUTED_RANDOM)
-        if any((frame["origin"][: row + 1] == random).any() for frame in pairs[:2]):
-            states = np.stack([frame["random"][row:] for frame in pairs[:2]], axis=1)
-            known = states[states.all(1)]
-            if not (self.reader.same_layout and len(known) and known[0, 0] == known[0, 1]):
-                return causes.of_other_masks(found.entry, found.a, found.b, self.reader.same_layout)
-        return found
-
-    def _drew_other_numbers(self, pairs: Pairs, row: int) -> bool:
-        """Whether random numbers were drawn since the last tensor that agrees, and not the same in both."""
-        states = np.stack([frame["random"][: row + 1] for frame in pairs[:2]], axis=1)
-        known = states[states.all(1)]
-        if not states[row].all() or len(known) < 2 or self.catalog.of_kind(pairs.a[[row]], "grad")[0]:
-            return False
-        before, after = known[-2:]
-        alike = self.reader.same_layout and before[0] == before[1] and after[0] == after[1]
-        return bool((before != after).all() and not alike)
-
-    def _look_for_missing_gradients(self, gaps: Gaps) -> None:
-        catalog, pairs = self.catalog, gaps.pairs
-        if self.result.first_divergence or not (len(pairs.only_a) or len(pairs.only_b)):
-            return
-        if not catalog.of_kind(pairs.a, "grad").any() or any(map(is_rough, self.reader.runs)):
-            return
-        weights = pairs.a["tensor"][catalog.of_kind(pairs.a, "param")].tolist()
-        for side, frame in enumerate((pairs.only_a, pairs.only_b)):
-            if getattr(self.reader.runs[1 - side], "thinned", False):
-                continue
-            names = catalog.in_b if side else catalog.tensors
-            shared = {names[number]._replace(kind="grad") for number in weights}
-            for row in np.flatnonzero(catalog.of_kind(frame, "grad") & (frame["norm"] > 0)):
-                if names[int(frame["tensor"][row])] in shared:
-                    entry = self._lone_entries(frame[[row]], "only-b" if side else "only-a")[0]
-                    found = causes.summary(frame[row], catalog, side)
-                    self.result.first_divergence = causes.of_missing_gradient(
-                        entry._replace(status="first"), found
-                    )
-                    return
-
-    def _lone_entries(self, frame: Frame, status: Status) -> list[Entry]:
-        columns = (frame[name].tolist() for name in ("step", "rank", "tensor", "micro", "call", "norm"))
-        entries = []
-        for step, rank, tensor, micro, call, norm in zip(*columns, strict=True):
-            root, name, kind, slot = self.catalog.tensors[tensor]
-            entry = Entry(step, rank, root, name, kind, slot, micro, call, status)
-            found = known(norm)
-            entries.append(
-                entry._replace(norm_a=found) if status == "only-a" else entry._replace(norm_b=found)
-            )
-        return entries
 
     def _judge_point(self, step: int, point: Point, has_outputs: bool) -> Entry:
         result, (name, rank, a, b) = self.result, point

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from hyperhooks.analysis.compare.gaps import Gaps
-from hyperhooks.analysis.compare.names import Names
+from hyperhooks.analysis.compare.names import NameMatcher
 from hyperhooks.analysis.compare.result import Entry, SetupDifference
 from hyperhooks.analysis.compare.tolerance import FLOORS
 from hyperhooks.records import RECOMPUTED_NOTE
@@ -30,7 +30,7 @@ def least_floor(run: Run) -> float:
     return max(FLOORS["float16"] if tf32 else 0.0, 2 * rounding if type(rounding) is float else 0.0)
 
 
-def differences(a: Run, b: Run, names: Names) -> list[SetupDifference]:
+def differences(a: Run, b: Run, names: NameMatcher) -> list[SetupDifference]:
     found = [*_of_launches(_mapping(a.note("setup")), _mapping(b.note("setup")))]
     for tree_a, tree_b in _paired_trees(_records(a.note("modules")), _records(b.note("modules"))):
         found += _changed("model config", tree_a.get("config"), tree_b.get("config"), common_only=True)
@@ -75,7 +75,7 @@ def _paired_trees(a: list[Any], b: list[Any]) -> list[tuple[Any, Any]]:
     return list(zip(sorted(a, key=place), sorted(b, key=place), strict=False))
 
 
-def _of_members(tree_a: Any, tree_b: Any, names: Names) -> Iterator[SetupDifference]:
+def _of_members(tree_a: Any, tree_b: Any, names: NameMatcher) -> Iterator[SetupDifference]:
     for key, topic, fields in (
         ("modules", "module", ("class",)),
         ("parameters", "parameter", ("dtype", "trainable")),

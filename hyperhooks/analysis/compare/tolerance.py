@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
-from hyperhooks.analysis.compare.frames import Tensor
+from hyperhooks.analysis.compare.frames import TensorKey
 
 FLOORS = {"float64": 1e-11, "complex128": 1e-11, "float16": 0.003, "bfloat16": 0.02}
 FLOAT32, NARROW = 2e-5, 0.25
@@ -36,7 +36,7 @@ def floor_of(dtype: str) -> float:
 class Gap(NamedTuple):
     """How two partners differ."""
 
-    tensor: Tensor
+    tensor: TensorKey
     floor: float
     """Of the coarser of the two dtypes."""
     numel: int
@@ -89,7 +89,7 @@ class Judge:
         self._scales = StepScales()
         self._step: int | None = None
         self._drifted_before, self._steps_since = False, 1
-        self._weight_gaps: dict[Tensor, float] = {}
+        self._weight_gaps: dict[TensorKey, float] = {}
         self._shifts: dict[tuple[str, str], float] = {}
         self._forward = self._forward_norm = self._backward = self._backward_norm = 0.0
         self._worst_output = self._worst_norm = self._worst = 0.0
@@ -138,7 +138,7 @@ class Judge:
     def output_limit(self) -> Limit:
         """What a large output would be held to now."""
         return self.limit(
-            Gap(Tensor("", "", "output", ""), self._floor(0) or FLOAT32, 10**4, 2, 0, 1, 0, 0, False)
+            Gap(TensorKey("", "", "output", ""), self._floor(0) or FLOAT32, 10**4, 2, 0, 1, 0, 0, False)
         )
 
     def _floor(self, own: float) -> float:
@@ -150,9 +150,8 @@ class Judge:
         # Adam takes a full step on a gradient that is mere noise, such as a bias's before a normalisation.
         precise = gap.dimensions > 1 and self._floor(gap.floor) <= FLOAT32
         share = min(6, 0.1 * self._steps_since + 10 * math.sqrt(self._worst)) if precise else 6
-        allowed = 2 * self._weight_gaps.get(gap.tensor, 0) + share * self._scales.travel * math.sqrt(
-            gap.numel
-        )
+        moved = share * self._scales.travel * math.sqrt(gap.numel)
+        allowed = 2 * self._weight_gaps.get(gap.tensor, 0) + moved
         return Limit(*[gap.floor + allowed / gap.size] * 2)
 
     def _forward_limit(self, gap: Gap) -> Limit:
@@ -212,10 +211,8 @@ class Judge:
             self._worst_output, self._worst_norm = self._forward, self._forward_norm
             self._worst = max(self._worst, error)
         elif tensor.is_backward:
-            self._backward, self._backward_norm = (
-                max(self._backward, error),
-                max(self._backward_norm, norm_error),
-            )
+            self._backward = max(self._backward, error)
+            self._backward_norm = max(self._backward_norm, norm_error)
             self._worst = max(self._worst, error)
 
     def series_limit(self, name: str) -> float:

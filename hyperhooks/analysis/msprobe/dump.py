@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from hyperhooks.analysis.foreign import ForeignRun, to_table
-from hyperhooks.analysis.msprobe.entries import Entry, Row, rows_of
+from hyperhooks.analysis.foreign import ForeignRun, Record, to_table
+from hyperhooks.analysis.msprobe.entries import DumpEntry, rows_of
 from hyperhooks.files import InputError
 from hyperhooks.findings import Check, Code, Finding, Severity, Status
 from hyperhooks.store import RawTensor
@@ -51,7 +51,7 @@ class Dump(ForeignRun):
         super().__init__(path, steps_by_rank)
         self._places = homes
 
-    def rows(self, step: int, rank: int) -> list[Row]:
+    def rows(self, step: int, rank: int) -> list[Record]:
         home = self._places[step, rank]
         rows = self._folder.read(f"{home}/{DUMP}", partial(_read_rows, self._parents(home))) or []
         for row in rows:
@@ -68,7 +68,7 @@ class Dump(ForeignRun):
     def note(self, name: str, rank: int | None = None) -> Any:
         if name != "modules":
             return None
-        entries = map(Entry.parse, self._parents(self._places[min(self._places)]))
+        entries = map(DumpEntry.parse, self._parents(self._places[min(self._places)]))
         classes = {entry.name: entry.kind_of_module for entry in entries if entry and entry.kind_of_module}
         return [{"root": "", "modules": [{"name": key, "class": kind} for key, kind in classes.items()]}]
 
@@ -119,7 +119,7 @@ def _read_object(path: Path) -> dict[str, Any]:
     return data
 
 
-def _read_rows(parents: dict[str, Any], path: Path) -> list[Row]:
+def _read_rows(parents: dict[str, Any], path: Path) -> list[Record]:
     try:
         rows = rows_of(_read_object(path)["data"], parents)
         to_table(rows, 0, 0)  # numbers that no column can hold are damage too

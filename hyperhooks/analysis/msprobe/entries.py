@@ -8,9 +8,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from hyperhooks.analysis.foreign import Record
 from hyperhooks.analysis.mindspore_layout import layout_from
-
-Row = dict[str, Any]
 
 _MODULE = re.compile(
     r"(?:Module|Cell)\.(?:(.*)\.)?([^.]+)\.(forward|backward|parameters_grad)(?:\.(\d{1,9}))?"
@@ -19,7 +18,7 @@ _FUNCTION = re.compile(r"(.+)\.(\d{1,9})\.(forward|backward)")
 _DEEPEST = 64
 
 
-class Entry(NamedTuple):
+class DumpEntry(NamedTuple):
     key: str
     name: str
     """Of the module, or of the function without its module."""
@@ -28,7 +27,7 @@ class Entry(NamedTuple):
     number: int
 
     @classmethod
-    def parse(cls, key: str) -> Entry | None:
+    def parse(cls, key: str) -> DumpEntry | None:
         if match := _MODULE.fullmatch(key):
             return cls(key, match[1] or "", match[2], match[3], int(match[4] or 0))
         match = _FUNCTION.fullmatch(key)
@@ -40,11 +39,11 @@ class Entry(NamedTuple):
         return self.name, self.kind_of_module, self.number
 
 
-def rows_of(data: Mapping[str, Any], parents: Mapping[str, Any]) -> list[Row]:
+def rows_of(data: Mapping[str, Any], parents: Mapping[str, Any]) -> list[Record]:
     """In execution order. msprobe lists a call when it ends, and its backward only roughly in order."""
     keys = dict.fromkeys(data or parents)  # the task `structure` has no data
-    entries = [entry for entry in map(Entry.parse, keys) if entry is not None]
-    by_direction: dict[str, list[Entry]] = {"forward": [], "backward": [], "parameters_grad": []}
+    entries = [entry for entry in map(DumpEntry.parse, keys) if entry is not None]
+    by_direction: dict[str, list[DumpEntry]] = {"forward": [], "backward": [], "parameters_grad": []}
     for entry in entries:
         by_direction[entry.direction].append(entry)
     forward, backward = by_direction["forward"], {entry.call: entry for entry in by_direction["backward"]}
@@ -73,14 +72,14 @@ def rows_of(data: Mapping[str, Any], parents: Mapping[str, Any]) -> list[Row]:
     return rows
 
 
-def _places(entries: list[Entry], parents: Mapping[str, Any]) -> dict[tuple[Any, ...], Row]:
+def _places(entries: list[DumpEntry], parents: Mapping[str, Any]) -> dict[tuple[Any, ...], Record]:
     """A function is named by its module and counted there, so that an extra call elsewhere shifts nothing."""
-    places: dict[tuple[Any, ...], Row] = {}
+    places: dict[tuple[Any, ...], Record] = {}
     calls: Counter[str] = Counter()
     for entry in entries:
         if entry.call in places:
             continue
-        parent = Entry.parse(str(parents.get(entry.key)))
+        parent = DumpEntry.parse(str(parents.get(entry.key)))
         module = parent.name if parent is not None and parent.kind_of_module else None
         if entry.kind_of_module:
             places[entry.call] = {"name": entry.name, "call": entry.number, "parent": module}
@@ -91,7 +90,9 @@ def _places(entries: list[Entry], parents: Mapping[str, Any]) -> dict[tuple[Any,
     return places
 
 
-def _starts_and_ends(forward: list[Entry], parents: Mapping[str, Any]) -> Iterator[tuple[Entry, bool]]:
+def _starts_and_ends(
+    forward: list[DumpEntry], parents: Mapping[str, Any]
+) -> Iterator[tuple[DumpEntry, bool]]:
     waiting = {entry.key: entry for entry in forward}
     for entry in forward:
         chain, key = [], entry.key
@@ -102,7 +103,7 @@ def _starts_and_ends(forward: list[Entry], parents: Mapping[str, Any]) -> Iterat
         yield entry, True
 
 
-def _weights(entry: Entry, data: Mapping[str, Any]) -> list[Row]:
+def _weights(entry: DumpEntry, data: Mapping[str, Any]) -> list[Record]:
     found = _tensors(data.get(entry.key, {}).get("parameters"))
     return [_row(tensor, "param", "", {"name": f"{entry.name}.{name}".lstrip(".")}) for name, tensor in found]
 
@@ -124,11 +125,11 @@ def _tensors(value: Any, slot: str = "", depth: int = 0) -> Iterator[tuple[str, 
             yield from _tensors(item, f"{slot}.{key}".lstrip("."), depth + 1)
 
 
-def _rows(found: list[tuple[str, Any]], kind: str, place: Row) -> list[Row]:
+def _rows(found: list[tuple[str, Any]], kind: str, place: Record) -> list[Record]:
     return [_row(tensor, kind, slot, place) for slot, tensor in found]
 
 
-def _row(tensor: Mapping[str, Any], kind: str, slot: str, place: Row) -> Row:
+def _row(tensor: Mapping[str, Any], kind: str, slot: str, place: Record) -> Record:
     shape = tensor["shape"] or []
     if len(shape) > _DEEPEST or not all(type(size) is int and size >= 0 for size in shape):
         raise ValueError(f"a tensor of {place['name']} has no valid shape")
@@ -159,7 +160,7 @@ def _dtype(text: str) -> str:
     return re.sub(r"^float8(?=e)", "float8_", text.rpartition(".")[2].lower())
 
 
-def _statistics(tensor: Mapping[str, Any]) -> Row:
+def _statistics(tensor: Mapping[str, Any]) -> Record:
     """One NaN spoils all four of msprobe's statistics, and it has no counts. So 1 stands for some."""
     found = {name: _number(tensor.get(name.capitalize())) for name in ("min", "max", "mean", "norm")}
     extremes = [value for value in (found["min"], found["max"]) if value is not None]

@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from hyperhooks.analysis.foreign import Record
 from hyperhooks.analysis.msprobe.dump import CONSTRUCT, DUMP, STACK, TENSORS
 from hyperhooks.files import InputError
+from hyperhooks.records import SAVED_ROOT
 from hyperhooks.store import Run
-
-Row = dict[str, Any]
 
 _KINDS = ("param", "input", "output", "grad_output", "grad")
 _MOST_SLOTS = 4096
@@ -40,9 +40,9 @@ def export(run: Run, folder: Path) -> int:
 class _Step:
     """One rank's step."""
 
-    def __init__(self, run: Run, trees: Any, rows: list[Row]) -> None:
+    def __init__(self, run: Run, trees: Any, rows: list[Record]) -> None:
         self._run = run
-        self._rows = sorted((row for row in rows if row["root"] != "<saved>"), key=lambda row: row["order"])
+        self._rows = sorted((row for row in rows if row["root"] != SAVED_ROOT), key=lambda row: row["order"])
         self._roots = list(dict.fromkeys(row["root"] for row in self._rows))
         self._classes = {place: str(found.get("class")) for place, found in _members(trees, "modules")}
         self._frozen = {place for place, found in _members(trees, "parameters") if not found.get("trainable")}
@@ -53,7 +53,7 @@ class _Step:
         self._first_live = min(
             (row["order"] for row in outputs if row["checksum"] in self._live), default=math.inf
         )
-        self._ends: dict[tuple[Any, ...], list[Row]] = {}
+        self._ends: dict[tuple[Any, ...], list[Record]] = {}
         for row in outputs:
             self._ends.setdefault(_call(row)[:3], []).append(row)
         self._indices: dict[tuple[Any, ...], int] = {}
@@ -61,7 +61,7 @@ class _Step:
         self._data: dict[str, Any] = {}
         self._parents: dict[str, str | None] = {}
         self._stacks: dict[str, list[str]] = {}
-        self._files: dict[str, Row] = {}
+        self._files: dict[str, Record] = {}
 
     def write(self, folder: Path) -> None:
         self._gather()
@@ -81,7 +81,7 @@ class _Step:
             (folder / name).write_text(json.dumps(content, indent=1), encoding="utf-8")
 
     def _gather(self) -> None:
-        weights: dict[tuple[str, str], dict[str, Row]] = {}
+        weights: dict[tuple[str, str], dict[str, Record]] = {}
         for row in self._rows:
             module, _, leaf = row["name"].rpartition(".")
             if row["kind"] == "param":
@@ -92,7 +92,7 @@ class _Step:
             elif row["kind"] != "grad" and row["name"]:  # msprobe has no entry for the model itself
                 self._add_to_call(row, weights.get((row["root"], row["name"]), {}))
 
-    def _add_to_call(self, row: Row, weights: dict[str, Row]) -> None:
+    def _add_to_call(self, row: Record, weights: dict[str, Record]) -> None:
         key, backward = self._key(row), _is_backward(row)
         if key not in self._data:
             self._data[key] = (
@@ -112,7 +112,7 @@ class _Step:
             slot = f"0.{slot}"
         _put(entry[field], slot.split("."), self._tensor(row, f"{key}.{field.partition('_')[0]}.{slot}"))
 
-    def _key(self, row: Row) -> str:
+    def _key(self, row: Record) -> str:
         direction = "backward" if _is_backward(row) else "forward"
         _, is_operator, operator = row["name"].partition("/")
         start = (
@@ -130,7 +130,7 @@ class _Step:
         number = f"{self._roots.index(root)}." if len(self._roots) > 1 else ""
         return f"Module.{number}{name}.{self._classes.get((root, name), 'Module')}"
 
-    def _parent_key(self, row: Row) -> str | None:
+    def _parent_key(self, row: Record) -> str | None:
         parent = row["parent"]
         calls = self._ends.get((row["root"], parent, row["micro"]), []) if parent else []
         if row["kind"] == "grad_output":
@@ -138,7 +138,7 @@ class _Step:
         # It is the first call of the parent to end after this row.
         return next((self._key(call) for call in calls if call["order"] > row["order"]), None)
 
-    def _requires_grad(self, row: Row) -> bool:
+    def _requires_grad(self, row: Record) -> bool:
         """msprobe compares this flag, which we do not record. What a gradient reached has it."""
         if row["kind"] == "param":
             return (row["root"], row["name"]) not in self._frozen
@@ -147,7 +147,7 @@ class _Step:
         is_mask = row["max"] == 0
         return row["checksum"] in self._live or (row["order"] > self._first_live and not is_mask)
 
-    def _tensor(self, row: Row, name: str) -> dict[str, Any]:
+    def _tensor(self, row: Record, name: str) -> dict[str, Any]:
         floating = row["dtype"].startswith(("float", "bfloat", "complex"))
         found = {"type": "torch.Tensor", "dtype": f"torch.{row['dtype']}", "shape": row["shape"]}
         found |= {**_statistics(row, floating), "requires_grad": floating and self._requires_grad(row)}
@@ -157,15 +157,15 @@ class _Step:
         return found
 
 
-def _call(row: Row) -> tuple[Any, ...]:
+def _call(row: Record) -> tuple[Any, ...]:
     return row["root"], row["name"], row["micro"], row["call"]
 
 
-def _is_backward(row: Row) -> bool:
+def _is_backward(row: Record) -> bool:
     return row["kind"] == "grad_output" or "." in row["name"].partition("/")[2]
 
 
-def _field(row: Row) -> str:
+def _field(row: Record) -> str:
     if not _is_backward(row):
         by_position = _is_index(row["slot"].partition(".")[0] or "0")
         return "output" if row["kind"] == "output" else "input_args" if by_position else "input_kwargs"
@@ -205,7 +205,7 @@ def _is_index(part: str) -> bool:
     return part.isdecimal() and len(part) < 9 and int(part) < _MOST_SLOTS
 
 
-def _statistics(row: Row, floating: bool) -> dict[str, Any]:
+def _statistics(row: Record, floating: bool) -> dict[str, Any]:
     """msprobe's statistics include the values that are not finite."""
     found = {name.capitalize(): row[name] for name in ("max", "min", "mean", "norm")}
     if row["nan"]:
@@ -217,7 +217,7 @@ def _statistics(row: Row, floating: bool) -> dict[str, Any]:
     return found if floating else {**found, "Mean": None, "Norm": None}
 
 
-def _save(run: Run, row: Row, path: Path) -> None:
+def _save(run: Run, row: Record, path: Path) -> None:
     import torch
 
     from hyperhooks.tensors.raw import to_tensor

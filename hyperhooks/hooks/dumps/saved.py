@@ -13,9 +13,8 @@ from hyperhooks.events import Event, Hook
 from hyperhooks.events.operators import Save
 from hyperhooks.events.source import source_line
 from hyperhooks.hooks.dumps.values import CHECK, Values
+from hyperhooks.records import SAVED_ROOT
 from hyperhooks.tensors.nested import flatten
-
-ROOT = "<saved>"
 
 
 class SaveHook(Hook):
@@ -40,7 +39,7 @@ class SaveHook(Hook):
             values = self._values.add(
                 context, tensor, f"{event.name}:{event.micro}:{call}:{slot}".rstrip(":")
             )
-            place = (event.name, "output", ROOT, event.micro, call, slot)
+            place = (event.name, "output", SAVED_ROOT, event.micro, call, slot)
             context.record(tensor, *place, source=source_line(), values=values)
 
     def on_step_end(self, event: Event, context: Context) -> None:

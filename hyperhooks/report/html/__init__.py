@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 from markupsafe import Markup
 
 from hyperhooks import __version__
-from hyperhooks.analysis.survey import Progress, Survey, no_progress
+from hyperhooks.analysis import ProgressBar, no_progress
+from hyperhooks.analysis.survey import Survey
 from hyperhooks.findings import jsonable
 from hyperhooks.records import RECOMPUTED_NOTE
 from hyperhooks.report.html import charts, structure, tables
@@ -39,7 +40,7 @@ def chart_library() -> str | None:
 
 
 def render(
-    run: Run, library: str | None, comparison: Comparison | None = None, progress: Progress = no_progress
+    run: Run, library: str | None, comparison: Comparison | None = None, progress: ProgressBar = no_progress
 ) -> str:
     """The page. Without `library` it has no charts."""
     survey = Survey(run, progress)

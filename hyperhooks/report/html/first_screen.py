@@ -6,15 +6,13 @@ import json
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from hyperhooks.analysis.curves import by_name
-from hyperhooks.analysis.progress import spans
-from hyperhooks.analysis.vitals import rank_with_loss
+from hyperhooks.analysis.progress import ranks_of
+from hyperhooks.analysis.vitals import main_curves
 from hyperhooks.findings import Check, Finding, Severity, jsonable
 from hyperhooks.report.html.cells import short
 from hyperhooks.report.html.figures import figures
-from hyperhooks.report.overview import damage_lines, position_lines, state_line
+from hyperhooks.report.overview import damage_lines, gravest_first, position_lines, rank_list, state_line
 from hyperhooks.report.summary import Summary
-from hyperhooks.report.wording import listed
 from hyperhooks.store import Run
 
 _MOST_FINDINGS = 300
@@ -27,12 +25,10 @@ class Card(NamedTuple):
 
     @property
     def place(self) -> str:
-        finding, shared = self.finding, self.finding.facts.get("ranks")
-        ranks = [rank for rank in shared if type(rank) is int] if isinstance(shared, list) else []
+        finding, ranks = self.finding, ranks_of(self.finding)
         place = [] if finding.step is None else [f"step {finding.step:,}"]
-        place += (
-            [f"ranks {listed(spans(ranks))}"] if ranks[1:] else [f"rank {finding.rank}"] * bool(finding.rank)
-        )
+        if ranks[1:] or finding.rank:
+            place.append(rank_list(ranks) if ranks[1:] else f"rank {finding.rank}")
         return ", ".join(place)
 
     @property
@@ -56,10 +52,10 @@ class FirstScreen:
         self.verdict = short(summary.headline(), 600)
         self.lapses = [short(line, 600) for line in summary.lapse_lines()]
         self.signs = [(title, short(text, 600)) for title, text in summary.signs()]
-        self.figures = figures([by_name(run.series(rank_with_loss(run)))])
+        self.figures = figures([main_curves(run)])
         self.positions = position_lines(run)
         self.damage = damage_lines(run)
-        ordered = sorted(run.findings, key=lambda finding: list(Severity).index(finding.severity))
+        ordered = gravest_first(run.findings)
         self.cards = [Card(f"finding-{index}", finding) for index, finding in enumerate(ordered)]
         self.groups = self._by_code()
         self.left_out = len(self.cards) - sum(map(len, self.groups))

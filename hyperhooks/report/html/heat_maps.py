@@ -135,11 +135,7 @@ class _Builder:
         counts = grid is self._layers.non_finite
         found = {"title": title, "note": note, "counts": counts}
         if not rows:
-            return {
-                **found,
-                "rows": [],
-                "note": if_empty,
-            }
+            return {**found, "rows": [], "note": if_empty}
         values = grid.rows(rows)
         if not counts:
             values[self._layers.non_finite.rows(rows) > 0] = np.inf

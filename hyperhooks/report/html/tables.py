@@ -33,13 +33,9 @@ def ranks(survey: Survey) -> Table | None:
 
 def _rank_row(account: RankAccount, run: Run, labels: Labels) -> list[Cell]:
     state, far = run.progress.get(account.rank), account.departure
-    seen = (
-        ""
-        if state is None
-        else "finished"
-        if state.status == "finished"
-        else f"step {state.step}, {state.phase}"
-    )
+    seen = ""
+    if state is not None:
+        seen = "finished" if state.status == "finished" else f"step {state.step}, {state.phase}"
     broke = account.first_non_finite
     return [
         Cell(str(account.rank)),

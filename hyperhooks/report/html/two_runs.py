@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from hyperhooks.analysis.compare.text import describe, setup_lines
-from hyperhooks.analysis.curves import Series, by_name
-from hyperhooks.analysis.vitals import rank_with_loss
+from hyperhooks.analysis.curves import Series
+from hyperhooks.analysis.vitals import main_curves
 from hyperhooks.files import InputError
 from hyperhooks.findings import printable
 from hyperhooks.report.html import cells
@@ -39,11 +39,11 @@ class TwoRuns:
         self.figures = figures([_curves(comparison.a), _curves(comparison.b)])
         self.account = describe(replace(comparison, a=a, b=b))
         first = comparison.first_divergence
-        what = (
-            "" if first is None else "other dropout masks" if first.cause == "dropout" else first.entry.label
-        )
-        self.place = "" if first is None else cells.short(f"step {first.step:,}, {what}", 400)
-        self.cause = "" if first is None else cells.short(first.message, 3_000)
+        self.place = self.cause = ""
+        if first is not None:
+            what = "other dropout masks" if first.cause == "dropout" else first.entry.label
+            self.place = cells.short(f"step {first.step:,}, {what}", 400)
+            self.cause = cells.short(first.message, 3_000)
         self.step = comparison.depth[0].step if comparison.depth else None
         self.depth = [_point(entry) for entry in _worst(comparison.depth)]
 
@@ -53,7 +53,7 @@ def _curves(path: str) -> dict[str, Series]:
         run = load(path)
     except InputError:  # a checkpoint or another tool's dump, or a run that has since been moved
         return {}
-    return by_name(run.series(rank_with_loss(run)))
+    return main_curves(run)
 
 
 def _without_shared_folder(*paths: str) -> list[str]:
@@ -65,11 +65,8 @@ def _without_shared_folder(*paths: str) -> list[str]:
 
 def _worst(entries: list[Entry]) -> list[Entry]:
     """Of too many, the first divergence and the largest error of each stretch."""
-    paired = [
-        entry for entry in entries if entry.status not in ("only-a", "only-b") and entry.kind != "series"
-    ]
-    width = max(1, -(-len(paired) // _MOST_POINTS))
-    stretches = (paired[start : start + width] for start in range(0, len(paired), width))
+    width = max(1, -(-len(entries) // _MOST_POINTS))
+    stretches = (entries[start : start + width] for start in range(0, len(entries), width))
     return [max(stretch, key=_badness) for stretch in stretches]
 
 

@@ -10,13 +10,12 @@ from hyperhooks.analysis import compare as analysis
 
 class ShownComparison(analysis.Comparison):
     def _repr_html_(self) -> str:
-        from hyperhooks.report.html.fragments import comparison_fragment
+        from hyperhooks.report.html.templating import fill
+        from hyperhooks.report.html.two_runs import TwoRuns
 
-        return comparison_fragment(self)
+        return fill("notebook.html", first=None, two_runs=TwoRuns(self))
 
 
 @wraps(analysis.compare)
 def compare(*runs: Any, **options: Any) -> analysis.Comparison:
-    shown = ShownComparison.__new__(ShownComparison)
-    vars(shown).update(vars(analysis.compare(*runs, **options)))
-    return shown
+    return ShownComparison(**vars(analysis.compare(*runs, **options)))

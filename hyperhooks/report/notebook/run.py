@@ -14,9 +14,10 @@ class ShownRun(Run):
         return overview(self, self.findings)
 
     def _repr_html_(self) -> str:
-        from hyperhooks.report.html.fragments import run_fragment
+        from hyperhooks.report.html.first_screen import FirstScreen
+        from hyperhooks.report.html.templating import fill
 
-        return run_fragment(self)
+        return fill("notebook.html", first=FirstScreen(self), two_runs=None)
 
 
 def load(path: str | os.PathLike[str]) -> Run:

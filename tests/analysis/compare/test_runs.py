@@ -7,7 +7,8 @@ import math
 import pytest
 import torch
 from comparing import batch, build, train
-from recording import record, row
+from recording import open_writer, record, row
+from safetensors.torch import save_file
 from torch import nn
 
 import hyperhooks
@@ -248,3 +249,63 @@ def test_pipeline_stages_are_searched_in_their_order(tmp_path):
 
     found = compare(record(tmp_path, stages(1.0), "a"), record(tmp_path, stages(1.1), "b")).first_divergence
     assert (found.rank, found.name) == (0, "block1")
+
+
+def test_a_batch_is_not_added_up_from_the_ranks_that_happen_to_have_statistics(tmp_path):
+    def rows(step, outputs):
+        return [row([1.0, 2.0], "weight", "param", step), row(outputs, step=step, order=1)]
+
+    whole = record(tmp_path, [rows(0, [[1.0], [5.0]]) + rows(1, [[1.0], [5.0]])], "whole")
+    for second, verdict in ((5.0, "identical"), (6.0, "different")):
+        split = record(tmp_path, [rows(0, [[1.0]]) + rows(1, [[1.0]]), rows(1, [[second]])], verdict)
+        found = compare(whole, split)
+        assert (found.verdict, found.steps, found.tensors) == (verdict, [0, 1], 3)
+        assert any("some ranks have no statistics" in note for note in found.notes)
+
+
+def test_the_layout_is_learnt_from_a_rank_that_has_statistics(tmp_path):
+    at_once = [row([[1.0], [5.0]])]
+    accumulated = [row([[1.0]]), row([[5.0]], micro=1, order=1)]
+    found = compare(record(tmp_path, [[], at_once], "a"), record(tmp_path, [[], accumulated], "b"))
+    assert found.first_divergence is None and any("layouts differ" in note for note in found.notes)
+
+
+@pytest.mark.parametrize(
+    ("other", "equal"), [([math.inf, 0.0], True), ([-math.inf, 0.0], False), ([0.0, math.inf], False)]
+)
+def test_checkpoints_differ_in_the_sign_and_place_of_an_infinity(other, equal, tmp_path):
+    save_file({"mask": torch.tensor([math.inf, 0.0])}, tmp_path / "a.safetensors")
+    save_file({"mask": torch.tensor(other).half()}, tmp_path / "b.safetensors")
+    found = compare(tmp_path / "a.safetensors", tmp_path / "b.safetensors")
+    assert found.equal == equal and (equal or "other non-finite values" in describe(found))
+
+
+def test_a_gradient_norm_that_is_nan_on_all_ranks_is_compared_across_layouts(tmp_path):
+    for name, ranks, norm in (("a", 1, 1.0), ("b", 2, math.nan)):
+        for rank in range(ranks):
+            writer = open_writer(tmp_path, name, rank, ranks)
+            writer.add_series(0, "loss", 2.0)
+            writer.add_series(0, "grad_norm", norm)
+            writer.close()
+    assert compare(tmp_path / "a", tmp_path / "b").first_divergence.name == "grad_norm"
+
+
+def test_a_rank_that_only_one_run_recorded_has_lost_no_gradient(tmp_path):
+    rows = [row(name="weight", kind="param"), row(name="weight", kind="grad", order=1)]
+    found = compare(record(tmp_path, [rows, rows], "a"), record(tmp_path, [rows, []], "b"))
+    assert (found.verdict, found.tensors, found.only_a) == ("identical", 2, [])
+    assert any("only one run" in note for note in found.notes)
+    apart = compare(record(tmp_path, [[], rows], "c"), tmp_path / "b")
+    assert apart.verdict == "nothing-in-common"
+
+
+def test_a_shard_whose_others_were_not_recorded_is_left_out(tmp_path):
+    whole = [row([1.0], "bias", "param"), row([1.0, 2.0], "weight", "param", order=1)]
+    shard = [whole[0], row([1.0], "weight", "param", order=1)]
+    found = compare(record(tmp_path, [whole], "a"), record(tmp_path, [shard, []], "b"))
+    assert (found.verdict, found.tensors) == ("identical", 1)
+
+
+def test_runs_that_recorded_the_same_one_rank_still_differ_in_a_shape(tmp_path):
+    a, b = (record(tmp_path, [[row([[1.0] * width], "weight", "param")], []], str(width)) for width in (2, 3))
+    assert compare(a, b).first_divergence.name == "weight"
