@@ -91,6 +91,7 @@ def to_table(rows: list[Record], step: int, rank: int) -> pa.Table:
 
 
 def is_rough(run: Run) -> bool:
+    """Whether its statistics are another tool's, and so less exact than ours."""
     return isinstance(run, ForeignRun) and run.rough
 
 

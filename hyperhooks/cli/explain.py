@@ -33,7 +33,10 @@ def command(
 
     sections = explanations(_rules_in(config) if config else ())
     if code is None:
-        print_json({"codes": sorted(sections)}) if as_json else print("\n".join(sorted(sections)))
+        if as_json:
+            print_json({"codes": sorted(sections)})
+        else:
+            print("\n".join(sorted(sections)))
         return FINE
     spelt = code.strip().strip("[]").lower()
     known = spelt if spelt in sections else spelt.replace("_", "-")

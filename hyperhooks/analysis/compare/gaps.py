@@ -104,10 +104,12 @@ def lone_entries(frame: Frame, side: int, catalog: Catalog) -> list[Entry]:
 
 
 def known(value: float | None) -> float | None:
+    """None for the NaN that stands for an unknown value in a frame."""
     return None if value is None or math.isnan(value) else value
 
 
 def floors(frame: Frame, catalog: Catalog) -> np.ndarray:
+    """For each row, the relative error that rounding in its dtype can cause."""
     dtypes, places = np.unique(frame["dtype"], return_inverse=True)
     return np.array([floor_of(str(catalog.texts.items[dtype])) for dtype in dtypes], float)[places]
 

@@ -88,12 +88,14 @@ class RankSum:
 
 
 def _forget(frame: Frame, rows: np.ndarray, fields: tuple[str, ...] = _SUMMARY) -> None:
+    """Mark these statistics, and the checksum, as unknown."""
     for name in fields:
         frame[name][rows] = np.nan
     frame["has_checksum"][rows] = False
 
 
 def _added(frame: Frame, catalog: Catalog) -> Frame:
+    """One row for each call of each tensor, with the sum over ranks and micro-batches."""
     groups = Groups.by(frame["step"], frame["tensor"], frame["call"])
     total = frame[groups.first(frame["rank"])]
     empty = frame["numel"] == 0

@@ -156,6 +156,7 @@ class WorstRanks:
 
     @staticmethod
     def _score(pairs: Pairs) -> np.ndarray:
+        """The distance. Equal bits come last, after other bits at a distance of 0."""
         a, b = pairs.a, pairs.b
         scores = np.where(mismatched(a, b), np.inf, np.fmax(distance(a, b), 0))
         return np.where((scores == 0) & (a["checksum"] == b["checksum"]), -1, scores)

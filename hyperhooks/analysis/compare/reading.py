@@ -133,7 +133,7 @@ class Reader:
         return a, b
 
     def _as_msprobe_has(self, frame: Frame) -> Frame:
-        """It has another checksum and no counts, and numbers calls through the step."""
+        """msprobe has another checksum, only flags for NaN and inf, and no micro-batches."""
         frame = frame.copy()
         frame["has_checksum"] = False
         frame["inf"] = np.where(frame["nan"] > 0, 0, np.minimum(frame["inf"], 1))
