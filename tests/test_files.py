@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from pydantic import BaseModel, ConfigDict
 
 from hyperhooks import files
-from hyperhooks.files import InputError, read_document, validate
+from hyperhooks.files import InputError, read_document
 from hyperhooks.findings import Severity
+from hyperhooks.validation import validate
 
 DATA = {"name": "señal", "rate": 0.001, "sizes": [1, 2]}
 TEXTS = {
@@ -66,6 +67,10 @@ REFUSED = {
     "twice-json": ('{"a": 1, "a": 2}', "json", "the key 'a' stands twice"),
     "tab": ("a:\n\tb: 1", "yaml", "line 2.*not tabs"),
     "comma": ('{"a": 1,\n"b" 2}', "json", "line 2, column 5"),
+    "fence": ("```yaml\na: 1\n```", "yaml", "Remove the ``` lines"),
+    "pasted": ("a:\u00a01\nb: 2", "yaml", "no-break spaces"),
+    "last-comma": ('{"a": 1,\n}', "json", "no comma after the last item"),
+    "comment": ('// rates\n{"a": 1}', "json", "no comments"),
     "toml": ("a = ", "toml", "not valid TOML"),
     "latin-1": (b"a: 1\nb: se\xf1al", "yaml", "line 2: this is not UTF-8"),
     "code": ("a: !!python/object/apply:print [1]", "yaml", "not valid YAML"),

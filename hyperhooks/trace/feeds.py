@@ -82,12 +82,16 @@ class Feed:
         return self.floating and not self.stepwise and (self.is_first or self.entry is not None)
 
     @property
+    def gone(self) -> bool:
+        return self.model.gone
+
+    @property
     def is_image(self) -> bool:
         return bool(self.first) and len(self.first[0].shape) > 3
 
 
 def pooled(readings: Sequence[Reading]) -> Reading:
-    """As if they were one batch."""
+    """The reading of all these batches together."""
     mean = sum(item.mean for item in readings) / len(readings)
     variance = sum(item.std**2 + (item.mean - mean) ** 2 for item in readings) / len(readings)
     low, high = min(item.low for item in readings), max(item.high for item in readings)

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from hyperhooks.trace.graph import Trace
+from hyperhooks.trace.graph import Trace, once_per_trace
 from hyperhooks.trace.loop import LoopLog
 from hyperhooks.trace.model import Parameter
-from hyperhooks.trace.ops import Op
+from hyperhooks.trace.ops import LOSS_SUFFIXES, Op
 from hyperhooks.trace.parts import members, parts_of, unmoved
-from hyperhooks.trace.tokens import once_per_trace
-
-_COMPARES = ("_loss", "kl_div", "cross_entropy", "cross_entropy_with_logits", "sub")
 
 
 class Cut(NamedTuple):
@@ -64,7 +61,7 @@ def feeding_loss(trace: Trace) -> dict[Op, bool]:
     found = dict.fromkeys([*trace.losses, *trace.escapes], False)
     for op in reversed(trace.ops):
         if op in found:
-            compares = op.needs_grad and op.name.endswith(_COMPARES)
+            compares = op.needs_grad and op.name.endswith((*LOSS_SUFFIXES, "sub"))
             for earlier in op.inputs:
                 as_target = found[op] or (compares and not earlier.needs_grad)
                 found[earlier] = found.get(earlier, True) and as_target
@@ -98,7 +95,7 @@ def cuts_of(traces: list[Trace], parameters: list[Parameter]) -> dict[Parameter,
 
 
 def _likeliest(cuts: list[Cut]) -> list[Cut]:
-    """A function's own backward may well bridge the operators inside it, so these count only alone."""
+    """The likeliest first. A cut inside an `autograd.Function`, which has its own backward, counts least."""
     if any(not cut.only_target and "Function" not in cut.how for cut in cuts):
         cuts = [cut for cut in cuts if "Function" not in cut.how]
     return sorted(cuts, key=lambda cut: (cut.only_target, "Function" in cut.how))

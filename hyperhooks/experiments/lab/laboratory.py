@@ -15,12 +15,13 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from hyperhooks._torch.modules import named_parts, parts_in
-from hyperhooks.events.model import unwrap, wrapped_child
+from hyperhooks.events.model import unwrap
 from hyperhooks.experiments.lab.graph import Key
 from hyperhooks.experiments.lab.loading import Loading
-from hyperhooks.experiments.lab.recorder import Tape
+from hyperhooks.experiments.lab.names import Names
 from hyperhooks.experiments.lab.replay import Changes, Replay, Run
 from hyperhooks.experiments.lab.state import State
+from hyperhooks.experiments.lab.tape import Tape
 from hyperhooks.tensors.random_state import (
     host_random_states,
     random_states,
@@ -42,40 +43,15 @@ class Blind(Exception):
 @dataclass(frozen=True)
 class Conditions:
     training: bool = True
-    """Otherwise every module is in eval mode, so dropout and batch statistics are off."""
+    """Each module has the mode that it had in the pass. Otherwise all are in eval mode, with no dropout."""
     dtype: torch.dtype | None = None
     traced: bool = True
     compiled: bool = False
+    backend: str | None = None
+    """For compiled code, in place of the script's own."""
 
 
 AS_TRAINED = Conditions()
-
-
-class Names:
-    """Modules by their names in these models. A model goes by its class."""
-
-    def __init__(self, models: Callable[[], Sequence[Module]]) -> None:
-        self._models = models
-        self._names: dict[Module, str] = {}
-
-    def __call__(self, module: Module) -> str:
-        if module not in self._names:
-            for model in self._models():
-                self._add(model, "")
-        return self._names.setdefault(module, "") or type(module).__name__
-
-    def refresh(self) -> None:
-        self._names.clear()
-
-    def _add(self, module: Module, name: str) -> None:
-        if module not in self._names:
-            self._names[module] = name
-            for key, child in module.named_children():
-                self._add(child, name if child is wrapped_child(module) else f"{name}.{key}".lstrip("."))
-
-    def of_attribute(self, module: Module, key: str) -> str:
-        self(module)
-        return f"{self._names[module]}.{key}".lstrip(".")
 
 
 @dataclass(eq=False)
@@ -104,12 +80,12 @@ class Lab:
         self.baselines: dict[Tape, Any] = {}
         self.devices = {value.device for tape in self.tapes for value in (tape.loss, *tape.constants)}
         self._random, self._host_random = random_states(self.devices), host_random_states()
-        self._modes = [part.training for part in self.parts]
 
     @cached_property
     def kinds(self) -> list[Tape]:
-        """The latest pass of each kind, such as a GAN's two."""
-        return list({tape.place: tape for tape in self.tapes}.values())[-_MOST_KINDS:]
+        """The latest pass of each kind, such as a GAN's two. One with a finite loss, if there is any."""
+        ranked = sorted(self.tapes, key=lambda tape: tape.has_finite_loss)
+        return list({tape.place: tape for tape in ranked}.values())[-_MOST_KINDS:]
 
     @cached_property
     def is_sharded(self) -> bool:
@@ -131,8 +107,6 @@ class Lab:
     def reset(self) -> None:
         self.state.restore()
         self.rewind()
-        for part, mode in zip(self.parts, self._modes, strict=True):
-            part.training = mode
 
     def rewind(self) -> None:
         set_random_states(self._random)
@@ -169,7 +143,9 @@ class Lab:
         needs_graph = gradients is not None or bool(weights) or tape.differentiates
         with torch.set_grad_enabled(needs_graph), self._surroundings(conditions):
             run = replay.play(tape, conditions.traced)
-            wanted: dict[Key, Any] = {key: replay.live[key] for key in gradients or () if key in replay.live}
+            wanted: dict[Key, Any] = {
+                key: replay.edges[key] for key in gradients or () if key in replay.edges
+            }
             wanted |= {id(weight): weight for weight in weights}
             if wanted:
                 found = torch.autograd.grad(run.loss, list(wanted.values()), allow_unused=True)
@@ -182,7 +158,7 @@ class Lab:
         with contextlib.ExitStack() as stack:
             if self.uses_compile:
                 stance = "default" if conditions.compiled else "force_eager"
-                stack.enter_context(torch.compiler.set_stance(stance))
+                stack.enter_context(torch.compiler.set_stance(stance, force_backend=conditions.backend))
             if conditions.dtype is not None and any(device.type != "cpu" for device in self.devices):
                 # Or the graph would hold a wider copy of all weights on the device.
                 stack.enter_context(torch.autograd.graph.save_on_cpu())
