@@ -55,7 +55,8 @@ class Workload:
 WORKLOADS = {
     # distilgpt2's architecture. Its weights would change no timing.
     "A": Workload({"n_layer": 6}, (4, 128), first_steps=11, rounds=20, long_steps=True),
-    "B": Workload({"n_layer": 24, "n_embd": 64, "n_head": 4, "vocab_size": 1000}, (4, 32), 101, 150),
+    # Its steady steps are the shortest gap between two spot audits, so that one of those counts.
+    "B": Workload({"n_layer": 24, "n_embd": 64, "n_head": 4, "vocab_size": 1000}, (4, 32), 110, 256),
 }
 
 
