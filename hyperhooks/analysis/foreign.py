@@ -10,8 +10,11 @@ import pyarrow as pa
 
 from hyperhooks.store import Run, paths, schema
 from hyperhooks.store.folder import Folder
-from hyperhooks.store.run import Names, Numbers
-from hyperhooks.store.tables import Query
+from hyperhooks.store.query import Names, Numbers, Query, sorted_numbers
+from hyperhooks.store.tables import matching, schema_of
+
+Record = dict[str, Any]
+"""A row of a table, by column."""
 
 _DEFAULTS = {"root": "", "micro": 0, "call": 0, "slot": "", "layout": "{}"}
 
@@ -31,7 +34,7 @@ class ForeignRun(Run):
         self.recorded_ranks = sorted(steps_by_rank)
         self.ranks = max(self.recorded_ranks) + 1
 
-    def rows(self, step: int, rank: int) -> list[dict[str, Any]]:
+    def rows(self, step: int, rank: int) -> list[Record]:
         """Rows of the statistics table in the order of execution. Columns may be left out."""
         raise NotImplementedError
 
@@ -61,13 +64,15 @@ class ForeignRun(Run):
         *,
         encoded: bool = False,
     ) -> pa.Table:
-        query = Query("stats", _listed(columns), None, _listed(kinds))
+        query = Query.of_stats(kinds=kinds, columns=columns)
         tables = [
             to_table(self.rows(step, rank), step, rank)
             for rank in _chosen(self.recorded_ranks, ranks)
             for step in _chosen(self._steps_by_rank[rank], steps)
         ]
-        table = query.filter(pa.concat_tables(tables or [to_table([], 0, 0)])).select(query.schema().names)
+        table = matching(pa.concat_tables(tables or [to_table([], 0, 0)]), query).select(
+            schema_of(query).names
+        )
         return table if encoded else schema.plain(table)
 
     def iter_stats(
@@ -78,7 +83,7 @@ class ForeignRun(Run):
                 yield step, table
 
 
-def to_table(rows: list[dict[str, Any]], step: int, rank: int) -> pa.Table:
+def to_table(rows: list[Record], step: int, rank: int) -> pa.Table:
     place = {**_DEFAULTS, "step": step, "rank": rank}
     return pa.Table.from_pylist(
         [{**place, "order": order, **row} for order, row in enumerate(rows)], schema.STATS
@@ -86,15 +91,14 @@ def to_table(rows: list[dict[str, Any]], step: int, rank: int) -> pa.Table:
 
 
 def is_rough(run: Run) -> bool:
+    """Whether its statistics are another tool's, and so less exact than ours."""
     return isinstance(run, ForeignRun) and run.rough
 
 
+def is_thinned(run: Run) -> bool:
+    return isinstance(run, ForeignRun) and run.thinned
+
+
 def _chosen(known: list[int], wanted: Numbers) -> list[int]:
-    if wanted is None:
-        return known
-    choice = {wanted} if isinstance(wanted, int) else wanted if isinstance(wanted, range) else set(wanted)
-    return [number for number in known if number in choice]
-
-
-def _listed(names: Names) -> list[str] | None:
-    return None if names is None else [names] if isinstance(names, str) else list(names)
+    choice = sorted_numbers(wanted)
+    return known if choice is None else [number for number in known if number in choice]

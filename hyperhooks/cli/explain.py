@@ -33,7 +33,10 @@ def command(
 
     sections = explanations(_rules_in(config) if config else ())
     if code is None:
-        print_json({"codes": sorted(sections)}) if as_json else print("\n".join(sorted(sections)))
+        if as_json:
+            print_json({"codes": sorted(sections)})
+        else:
+            print("\n".join(sorted(sections)))
         return FINE
     spelt = code.strip().strip("[]").lower()
     known = spelt if spelt in sections else spelt.replace("_", "-")
@@ -41,7 +44,8 @@ def command(
         similar = nearest(known, sections)
         advice = f"Did you mean '{similar[0]}'?" if similar else "`hyperhooks explain` lists them."
         raise InputError(f"'{code}' is no finding code. {advice}")
-    print_json({"code": known, "text": sections[known]}) if as_json else print(
-        f"{known}\n\n{sections[known]}"
-    )
+    if as_json:
+        print_json({"code": known, "text": sections[known]})
+    else:
+        print(f"{known}\n\n{sections[known]}")
     return FINE
