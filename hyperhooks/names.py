@@ -11,6 +11,10 @@ def ancestors(name: str) -> tuple[str, ...]:
     return (*ancestors(name.rpartition(".")[0]), name) if name else ("",)
 
 
+def is_under(name: str, ancestor: str) -> bool:
+    return not ancestor or name == ancestor or name.startswith(ancestor + ".")
+
+
 def trunk_of(names: list[str]) -> str:
     """The modules that all parameters lie under, with a final dot."""
     paths = [name.split(".")[:-2] for name in names]

@@ -10,6 +10,7 @@ from typing import Any
 from hyperhooks.bundle.codes import NO_PROVENANCE
 from hyperhooks.bundle.file import BadFile
 from hyperhooks.findings import Check, Finding, Severity, Status, jsonable
+from hyperhooks.phrases import first_few
 
 NOTHING_LOADED = {"network_used": False, "model_deserialized": False}
 
@@ -91,6 +92,4 @@ def _counts(findings: Iterable[Finding]) -> dict[str, int]:
 
 def some(items: Iterable[object], count: int | None = None) -> str:
     """The first few of `count` items, for a message."""
-    items = list(items)
-    more = (len(items) if count is None else count) - len(items[:5])
-    return ", ".join(str(item)[:200] for item in items[:5]) + (f" and {more:,} more" if more else "")
+    return first_few((str(item)[:200] for item in items), 5, count)

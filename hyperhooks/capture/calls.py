@@ -10,8 +10,9 @@ from hyperhooks.capture.graph import GraphBuilder
 from hyperhooks.capture.models import transformers_config
 from hyperhooks.capture.values import is_dense, read_field
 from hyperhooks.events import RootCall
-from hyperhooks.events.model import is_under, unwrap
+from hyperhooks.events.model import unwrap
 from hyperhooks.events.source import source_line
+from hyperhooks.names import is_under
 from hyperhooks.tensors.nested import flatten, is_given, is_tensor
 from hyperhooks.trace import Model, ModelCall
 

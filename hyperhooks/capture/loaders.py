@@ -15,6 +15,7 @@ from hyperhooks.collector.context import Context
 from hyperhooks.events import BackwardStart, Batch, Hook, LoaderStart, Mode, RootCall
 from hyperhooks.events.source import frames, is_library, source_line
 from hyperhooks.rules.runner import Runner
+from hyperhooks.samplers import samplers_of
 from hyperhooks.tensors.fingerprints import fingerprints_of
 from hyperhooks.tensors.nested import flatten
 from hyperhooks.trace import Loader
@@ -47,11 +48,9 @@ def _describe(loader: DataLoader[Any]) -> Loader:
     )
     record.may_repeat = isinstance(dataset, (list, tuple, Tensor, TensorDataset, Subset, ConcatDataset))
     record.may_repeat |= type(dataset).__module__ == "datasets.arrow_dataset"
-    sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-    while sampler is not None:
-        record.may_repeat |= not type(sampler).__module__.startswith(_STOCK_SAMPLERS)
-        inner = (getattr(sampler, "__dict__", {}).get(name) for name in ("batch_sampler", "sampler"))
-        sampler = next((item for item in inner if item is not None), None)
+    record.may_repeat |= not all(
+        type(item).__module__.startswith(_STOCK_SAMPLERS) for item in samplers_of(loader)
+    )
     return record
 
 

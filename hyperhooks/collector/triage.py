@@ -8,8 +8,9 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from hyperhooks.config import Rule
-from hyperhooks.events.model import Root, is_under
+from hyperhooks.events.model import Root
 from hyperhooks.findings import Finding, Severity
+from hyperhooks.names import is_under
 
 MOST_PER_CODE = 50
 

@@ -25,7 +25,7 @@ from hyperhooks._torch.modules import (
 )
 from hyperhooks.events.keepers import KEEPERS
 from hyperhooks.events.optimizers import gradient_of, own_gradients
-from hyperhooks.names import top_part, trunk_of
+from hyperhooks.names import is_under, top_part, trunk_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -67,10 +67,6 @@ def is_compiled(module: Module) -> bool:
     if has_no_graph(module) or any(kind.__name__ == "OptimizedModule" for kind in type(module).__mro__):
         return True
     return is_compiled_function(module.forward) or compiled_call(module) is not None
-
-
-def is_under(name: str, ancestor: str) -> bool:
-    return not ancestor or name == ancestor or name.startswith(ancestor + ".")
 
 
 @dataclass(eq=False, slots=True)

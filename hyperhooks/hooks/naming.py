@@ -6,10 +6,11 @@ import os
 from collections.abc import Collection, Iterable
 
 from hyperhooks.events import Param, Root
+from hyperhooks.phrases import counted, first_few
 
 
 def count_of(parameters: Collection[Param]) -> str:
-    return "1 parameter" if len(parameters) == 1 else f"{len(parameters):,} parameters"
+    return counted(len(parameters), "parameter")
 
 
 def common_module(names: Iterable[str]) -> str:
@@ -49,5 +50,5 @@ def _parts_of(names: Collection[str]) -> list[str]:
 
 def listed(names: Collection[str]) -> str:
     parts = _parts_of(names)
-    text = ", ".join(parts[:6]) + (f" and {len(parts) - 6} more" if parts[6:] else "")
+    text = first_few(parts)
     return text if len(parts) == len(names) else f"{text} ({len(names):,} tensors)"

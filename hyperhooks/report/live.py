@@ -12,10 +12,11 @@ from rich.text import Text
 from hyperhooks.analysis.curves import Series
 from hyperhooks.analysis.vitals import main_curves
 from hyperhooks.findings import Finding, Severity, printable
+from hyperhooks.phrases import counted, first_few
 from hyperhooks.report.overview import gravest_first, position_lines, state_line
 from hyperhooks.report.plots import Axis, Columns, latest_chance
 from hyperhooks.report.summary import Summary
-from hyperhooks.report.wording import counted, figure, listed, title_of
+from hyperhooks.report.wording import figure, title_of
 from hyperhooks.store import Run
 
 _BARS, _ASCII_BARS = " ▁▂▃▄▅▆▇█", " __..--##"
@@ -67,7 +68,7 @@ def _cut(lines: list[Text], room: int, noun: str) -> list[Text]:
 def _notes_line(findings: Sequence[Finding]) -> list[Text]:
     counts = Counter(finding.code for finding in findings if not finding.is_alarm)
     codes = (code if count == 1 else f"{code} ({count:,})" for code, count in counts.items())
-    return [_line(f"Notes: {listed(codes)}")] if counts else []
+    return [_line(f"Notes: {first_few(codes)}")] if counts else []
 
 
 def _alarm_lines(findings: Sequence[Finding], width: int, room: int) -> list[Text]:

@@ -10,11 +10,11 @@ from typing import Any
 
 from hyperhooks.analysis.progress import behind, positions, ranks_of, spans
 from hyperhooks.findings import Check, Finding, Severity, Status, printable
+from hyperhooks.phrases import counted, first_few
 from hyperhooks.records import RECOMPUTED_NOTE
 from hyperhooks.report.summary import Summary
 from hyperhooks.report.trained import frozen_parts
 from hyperhooks.report.vitals import course
-from hyperhooks.report.wording import counted, listed
 from hyperhooks.store import Run
 
 RECOMPUTED_ROWS = (
@@ -149,7 +149,7 @@ def _capped(lines: list[str], noun: str) -> list[str]:
 
 
 def rank_list(ranks: Sequence[int]) -> str:
-    return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {listed(spans(ranks))}"
+    return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {first_few(spans(ranks))}"
 
 
 def _ago(moment: float) -> str:

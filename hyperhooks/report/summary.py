@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from hyperhooks.findings import Check, Finding, Lapse, Severity, Status, printable
+from hyperhooks.phrases import MOST_LISTED, counted, first_few
 from hyperhooks.report.trained import trained_signs
 from hyperhooks.report.vitals import vital_signs
-from hyperhooks.report.wording import MOST_LISTED, counted, listed
 
 if TYPE_CHECKING:
     from hyperhooks.analysis.vitals import Vitals
@@ -83,11 +83,11 @@ class Summary:
         parts = []
         for severity, noun in ((Severity.ERROR, "error"), (Severity.WARNING, "warning")):
             codes = [finding.code for finding in self.findings if finding.severity is severity]
-            parts += [f"{counted(len(codes), noun)} ({listed(dict.fromkeys(codes))})"] if codes else []
+            parts += [f"{counted(len(codes), noun)} ({first_few(dict.fromkeys(codes))})"] if codes else []
         ending = _ENDINGS.get(self.status)
         if self.lapses:
             causes = dict.fromkeys(_LAPSES.get(lapse.cause, lapse.cause) for lapse in self.lapses)
-            parts.append(f"incomplete ({listed(causes)})")
+            parts.append(f"incomplete ({first_few(causes)})")
         elif not parts and all(check.status is Status.SKIPPED for check in self.checks):
             parts.append("nothing was checked")
         elif not parts:

@@ -10,7 +10,7 @@ from itertools import accumulate, islice
 from typing import Any
 
 from hyperhooks.analysis.progress import spans
-from hyperhooks.report.wording import listed
+from hyperhooks.phrases import first_few
 
 Part = Mapping[str, Any]
 """The "root", "part", "trainable" and "total" of a top-level part, in elements."""
@@ -32,7 +32,7 @@ def trained_signs(trained: Any, modules: Any) -> list[tuple[str, str]]:
     ]
     trainable, total = (sum(part[key] for _, part in parts) for key in ("trainable", "total"))
     amount = f"all {_size(total)}" if trainable == total else f"{_size(trainable)} of {_size(total)}"
-    signs = [("Trained", f"{amount} parameters" + (f" ({listed(learning)})" if learning else ""))]
+    signs = [("Trained", f"{amount} parameters" + (f" ({first_few(learning)})" if learning else ""))]
     frozen = frozen_parts(trained, modules)
     return signs + ([("Frozen", _frozen_text(frozen))] if frozen else [])
 
@@ -41,7 +41,7 @@ def _frozen_text(frozen: dict[str, int]) -> str:
     """A long start that all the names share, as under an adapter library's wrappers, is said once."""
     shared = os.path.commonprefix(list(frozen)).rpartition(".")[0]
     start = f"{shared}." if len(frozen) > 1 and len(shared) > _LONG_START else ""
-    text = listed(
+    text = first_few(
         (f"{name.removeprefix(start)}: {_size(size)}" for name, size in frozen.items()), _MOST_FROZEN
     )
     return f"{text} (all in {shared})" if start else text

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from hyperhooks.report.wording import counted, figure, title_of
+from hyperhooks.phrases import counted
+from hyperhooks.report.wording import figure, title_of
 
 if TYPE_CHECKING:
     from hyperhooks.analysis.vitals import Sign, Vitals

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
-MOST_LISTED = 6
 _TITLES = {
     "loss": "Loss",
     "chance_loss": "Chance",
@@ -13,16 +10,6 @@ _TITLES = {
     "update_ratio": "Update / weight",
     "loss_scale": "Loss scale",
 }
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def listed(names: Iterable[str], most: int = MOST_LISTED) -> str:
-    names = list(names)
-    rest = f" and {len(names) - most:,} more" if names[most:] else ""
-    return ", ".join(names[:most]) + rest
 
 
 def figure(value: float) -> str:

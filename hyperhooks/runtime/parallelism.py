@@ -12,8 +12,9 @@ from hyperhooks._torch.distributed import PIPELINE_STAGES, process_groups, shard
 from hyperhooks._torch.modules import is_built, named_tensors, parameters_in
 from hyperhooks.events import Param, Root
 from hyperhooks.events.keepers import KEEPERS
-from hyperhooks.events.model import is_under, unwrap
+from hyperhooks.events.model import unwrap
 from hyperhooks.events.ranks import Bond, Ranks, Replicas, Spread
+from hyperhooks.names import is_under
 from hyperhooks.runtime.probes.wrappers import FSDP1, Wrappers, loaded
 from hyperhooks.tensors.unwrap import is_distributed
 

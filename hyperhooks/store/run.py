@@ -187,6 +187,9 @@ class Run:
             raise InputError(f"{self.path}: the artifact '{name}' of rank {rank} has no tensor '{key}'.")
         return tensors[key]
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_last_artifact": {}}  # a mapped file cannot be pickled
+
     @property
     def damaged(self) -> dict[str, str]:
         """Files that are changed, cut or missing, with the cause."""

@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from hyperhooks.records import SKETCH_SIZE, UNPADDED_SIZE
@@ -157,7 +156,12 @@ def _checked(table: pa.Table, schema: pa.Schema) -> pa.Table:
         if table[name].null_count:
             raise _Invalid(f"the column '{name}' has gaps")
     for name, size in (("sketch", SKETCH_SIZE), ("unpadded", UNPADDED_SIZE)):
-        extremes = pc.min_max(pc.list_value_length(table[name])).as_py() if name in schema.names else {}
-        if set(extremes.values()) - {size, None}:
+        if name in schema.names and not _all_have_length(table[name], size):
             raise _Invalid(f"a row's {name} does not have {size} values")
     return pa.Table.from_arrays(table.columns, schema=schema)
+
+
+def _all_have_length(lists: pa.ChunkedArray, size: int) -> bool:
+    import pyarrow.compute as pc  # not for series; see `tables.matching`
+
+    return set(pc.min_max(pc.list_value_length(lists)).as_py().values()) <= {size, None}

@@ -10,7 +10,6 @@ from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from hyperhooks.files import InputError, suggestion
 from hyperhooks.store.folder import Folder
@@ -76,6 +75,10 @@ def schema_of(query: Query) -> pa.Schema:
 
 def matching(table: pa.Table, query: Query) -> pa.Table:
     """The rows of the steps and kinds that `query` wants."""
+    if query.steps is None and query.kinds is None:
+        return table
+    import pyarrow.compute as pc  # it takes 15 MB, which a training process would pay for its closing lines
+
     if query.steps is not None:
         present = {step for step, _, _ in _stretches(table)}
         wanted = [step for step in present if query.wants_steps(step, step)]

@@ -9,6 +9,7 @@ from hyperhooks.analysis.compare.result import Divergence, Entry
 from hyperhooks.analysis.compare.search import Search
 from hyperhooks.analysis.foreign import is_thinned
 from hyperhooks.findings import NO_TRAINING
+from hyperhooks.phrases import counted
 from hyperhooks.records import RECOMPUTED_NOTE
 from hyperhooks.store import Run
 
@@ -86,7 +87,7 @@ def _doubts(runs: Sequence[Run], steps: Sequence[set[int]]) -> Iterator[str]:
         stopped_short = reached[side] < reached[1 - side]
         both_broke_off = run.status == "failed" and other.status != "finished"
         if run.status not in ("finished", "unknown") and (stopped_short or both_broke_off):
-            yield f"{name} {ending} after {run.steps:,} step{'s' * (run.steps != 1)}."
+            yield f"{name} {ending} after {counted(run.steps, 'step')}."
 
 
 def _has_lost_rows(run: Run) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 from hyperhooks.analysis.compare.result import Divergence, Outcome, SetupDifference
 from hyperhooks.findings import printable
+from hyperhooks.phrases import first_few
 from hyperhooks.records import REAL
 
 _SETUP_LINES, _LONE_NAMES = 20, 5
@@ -46,10 +47,7 @@ def setup_lines(differences: list[SetupDifference]) -> list[str]:
         values = "" if a is None and b is None else f": {_value(a)} in A, {_value(b)} in B"
         kind = name.rpartition(".")[2] if topic in ("module", "parameter") else name
         alike.setdefault((topic, kind, values), []).append(name)
-    lines = [
-        f"{topic}: {names[0]}" + (f" and {len(names) - 1:,} more" if names[1:] else "") + values
-        for (topic, _, values), names in alike.items()
-    ]
+    lines = [f"{topic}: {first_few(names, 1)}{values}" for (topic, _, values), names in alike.items()]
     more = len(lines) - _SETUP_LINES
     # The weights and the batch come last, and are never cut.
     return (
@@ -65,8 +63,7 @@ def _value(value: Any) -> str:
 
 
 def _lone(side: str, labels: list[str]) -> list[str]:
-    more = f" and {len(labels) - _LONE_NAMES:,} more" if labels[_LONE_NAMES:] else ""
-    return [f"only in {side}: {', '.join(labels[:_LONE_NAMES])}{more}"] if labels else []
+    return [f"only in {side}: {first_few(labels, _LONE_NAMES)}"] if labels else []
 
 
 def _verdict(comparison: Outcome) -> list[str]:

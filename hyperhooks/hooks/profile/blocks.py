@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from torch import nn
 
 from hyperhooks._torch.modules import has_parameters, parameters_in
-from hyperhooks.events.model import is_under, unwrap
+from hyperhooks.events.model import unwrap
+from hyperhooks.names import is_under
 
 Children = list[tuple[str, nn.Module]]
 

@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hyperhooks.events import Root
-from hyperhooks.events.model import is_under
 from hyperhooks.hooks.profile.blocks import Outline
 from hyperhooks.hooks.profile.graph import bytes_of
 from hyperhooks.hooks.profile.passes import Costs, Owner, Part
+from hyperhooks.names import is_under
 
 MB = 2**20
 RESIDENT_KEYS = ("memory_weights", "memory_gradients", "memory_optimizer")

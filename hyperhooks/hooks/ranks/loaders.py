@@ -12,7 +12,7 @@ from torch.utils.data import DistributedSampler, IterableDataset, RandomSampler,
 
 from hyperhooks._torch.training import requested_samples
 from hyperhooks.events import BackwardEnd, Batch, LoaderEnd, Mode, RootCall
-from hyperhooks.hooks.samplers import batch_count, samplers_of
+from hyperhooks.samplers import batch_count, samplers_of
 from hyperhooks.tensors.nested import flatten
 from hyperhooks.tensors.samples import SampledFingerprints, Samples
 from hyperhooks.tensors.unwrap import PLAIN_TYPES

@@ -14,6 +14,7 @@ from hyperhooks.events import Clip, FinalGradients, Hook, RootCall, StepEnd, Ste
 from hyperhooks.findings import Code, Severity
 from hyperhooks.hooks.spikes.outliers import LEAD_STEPS, deviation, excess, first_mover
 from hyperhooks.hooks.spikes.ring import StepRecord, WeightSampler, glance_at, layer_of
+from hyperhooks.names import in_words
 from hyperhooks.tensors.nested import flatten
 
 SPIKE = Code("spike", Severity.INFO, "one such step can undo days of training, or be harmless.")
@@ -111,9 +112,8 @@ class SpikeHook(Hook):
         lines = [" and ".join(risen).capitalize() + "."]
         mover = _moved_first(steps)
         if mover is not None:
-            layer = f"Layer {mover['layer']}" if mover["layer"][:1].isdigit() else mover["layer"]
             rise = "at step {step} its {what} was {ratio:.3g} times the usual".format(**mover)
-            lines.append(f"{layer} moved first: {rise}.")
+            lines.append(f"{in_words(mover['layer'])} moved first: {rise}.")
         loss_rise = rises["loss"][0] if "loss" in rises else 0.0
         odd_field, oddness = _odd_input(steps)
         whose = f"The batch of rank {run.rank}" if run.world_size > 1 else "The batch"

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from hyperhooks.events import Batch
-from hyperhooks.hooks.samplers import batch_count
 from hyperhooks.hooks.state.snapshots import Position
+from hyperhooks.samplers import batch_count
 from hyperhooks.tensors.fingerprints import fingerprints_of, joint_checksum
 from hyperhooks.tensors.nested import flatten
 

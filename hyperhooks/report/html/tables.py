@@ -7,9 +7,9 @@ import math
 from hyperhooks.analysis.ranges import RangeUse
 from hyperhooks.analysis.rank_spread import RankAccount
 from hyperhooks.analysis.survey import Survey
+from hyperhooks.phrases import first_few
 from hyperhooks.report.html import cells, notes
 from hyperhooks.report.html.cells import Cell, Labels, Table
-from hyperhooks.report.wording import listed
 from hyperhooks.store import Run
 
 _MOST_RANKS = 256
@@ -39,7 +39,7 @@ def _rank_row(account: RankAccount, run: Run, labels: Labels) -> list[Cell]:
     broke = account.first_non_finite
     return [
         Cell(str(account.rank)),
-        Cell(cells.short(listed(dict.fromkeys(account.alarms))), "error"),
+        Cell(cells.short(first_few(dict.fromkeys(account.alarms))), "error"),
         Cell(cells.short(seen), "warning" if account.is_behind else ""),
         cells.number(broke)._replace(style="" if broke is None else "error"),
         *(cells.number(account.medians.get(name)) for name in ("loss", "grad_norm")),
