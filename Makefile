@@ -18,7 +18,7 @@ PYTEST := pytest -q -n 2 --dist worksteal
 TORCH_FACING := $(addprefix tests/,torch_names harm runtime tensors hooks rules compiled verdict wiring testing integrations/test_loops.py \
 	distributed stacks test_shared_cases.py)
 USES_OTHER_PACKAGES := $(addprefix tests/,analysis bundle cli integrations plan report store verdict wiring \
-	test_files.py test_package.py test_typed.py)
+	test_files.py test_package.py test_commas.py)
 NEEDS_NO_EXTRA := $(addprefix tests/,torch_names harm/test_random_programs.py harm/test_no_data.py \
 	runtime/test_steps.py wiring/test_activation.py cli/test_show.py)
 # Each torch has an environment of its own, such as .venv-torch-2.8.0.

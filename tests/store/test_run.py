@@ -222,6 +222,6 @@ def test_a_file_of_values_is_parsed_once_for_all_its_tensors(tmp_path, monkeypat
     monkeypatch.setattr(run, "artifact", lambda name, rank: parsed.append(name) or artifact(name, rank))
     found = [bytes(run.values(f"{file}#{key}").data) for file in "ab" for key in "xy"]
     assert (found, parsed) == ([b"ax", b"ay", b"bx", b"by"], ["a", "b"])
-    monkeypatch.undo()
-    del run.artifact
+    run = load(tmp_path)
+    run.values("a#x")
     assert bytes(pickle.loads(pickle.dumps(run)).values("b#x").data) == b"bx"
