@@ -89,7 +89,7 @@ def _parquet_options(schema: pa.Schema) -> dict[str, Any]:
     floats = [field.name for field in schema if field.type == pa.float64()]
     return {
         "memory_pool": _MEMORY,
-        "compression": "lz4",  # an eighth larger than with zstd, but `compare` takes a quarter less time
+        "compression": "lz4",  # zstd would be an eighth smaller, but slower to read
         "use_dictionary": [field.name for field in schema if field.type == TEXT],
         "use_byte_stream_split": [*floats, "sketch.list.element", "unpadded.list.element"],
         "write_statistics": ["step", "rank"],
