@@ -198,10 +198,13 @@ def _measure_on_host(block: Tensor, place: Place, per_sample: bool, fingerprint:
 def _measure_on_device(block: Tensor, place: Place, per_sample: bool, fingerprint: bool) -> Pending:
     if not gpu.serves(block.device):
         # Operators would move a hundred times the bytes that a copy for the C kernel does.
-        finish = partial(_measure_on_host, per_sample=per_sample, fingerprint=fingerprint)
-        return Merged(
-            [Copied(piece, partial(finish, place=at)) for piece, at in operators.pieces(block, place)]
-        )
+        dtype = block.dtype
+        bits = block.view(torch.uint8) if dtype.itemsize == 1 else block  # torch 2.8 cannot copy float4
+
+        def finish(at: Place, copy: Tensor) -> bytes:
+            return _measure_on_host(copy.view(dtype), at, per_sample, fingerprint)
+
+        return Merged([Copied(piece, partial(finish, at)) for piece, at in operators.pieces(bits, place)])
     if task := gpu.task_for(block, per_sample, place):
         return gpu.Measurement(task, block)
     return Copied(operators.measure_block(block, place, per_sample, fingerprint), operators.finish)
