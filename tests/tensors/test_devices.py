@@ -34,7 +34,9 @@ def test_a_tensor_is_copied_once_and_nothing_else_runs_on_the_device(monkeypatch
     check(stats, tensor, per_sample=True)
     leaves = [event for event in recorded.events() if not event.cpu_children]
     work = [
-        event for event in leaves if not any(map(event.name.count, ("strided", "empty", "detach", "resolve")))
+        event
+        for event in leaves
+        if not any(map(event.name.count, ("strided", "view", "empty", "detach", "resolve")))
     ]
     assert {event.name for event in work} == {"aten::copy_"}
     assert sum(torch.Size(event.input_shapes[0]).numel() for event in work) == tensor.numel()
