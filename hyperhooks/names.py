@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Iterable
 from functools import lru_cache
 
 
@@ -13,6 +15,11 @@ def ancestors(name: str) -> tuple[str, ...]:
 
 def is_under(name: str, ancestor: str) -> bool:
     return not ancestor or name == ancestor or name.startswith(ancestor + ".")
+
+
+def common_module(names: Iterable[str]) -> str:
+    """The deepest module that holds all these tensors; empty if that is the whole model."""
+    return ".".join(os.path.commonprefix([name.split(".")[:-1] for name in names]))
 
 
 def trunk_of(names: list[str]) -> str:

@@ -9,7 +9,8 @@ from enum import Enum
 from hyperhooks.events import Param, RunState
 from hyperhooks.files import nearest
 from hyperhooks.findings import Code, Finding, Severity
-from hyperhooks.hooks.naming import common_module, count_of
+from hyperhooks.hooks.naming import count_of
+from hyperhooks.names import common_module
 
 NO_MATCH = Code("pattern-matches-nothing", Severity.ERROR, "the part that you meant to watch is not watched.")
 ALL_FROZEN = Code("group-frozen", Severity.ERROR, "this part stays as it is while the loss still falls.")

@@ -20,8 +20,9 @@ from hyperhooks.events import (
     UpdateSkipped,
 )
 from hyperhooks.findings import Code, Finding, Severity
-from hyperhooks.hooks.naming import common_module, common_owner, count_of
+from hyperhooks.hooks.naming import common_owner, count_of
 from hyperhooks.hooks.nonfinite import bad_among, left_bad_weights
+from hyperhooks.names import common_module
 
 LOSS_CHECK, GRADIENT_CHECK = "finite-loss", "finite-gradients"
 _MOST_SKIPS_IN_A_ROW = 4

@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Collection, Iterable
 
 from hyperhooks.events import Param, Root
+from hyperhooks.names import common_module
 from hyperhooks.phrases import counted, first_few
 
 
 def count_of(parameters: Collection[Param]) -> str:
     return counted(len(parameters), "parameter")
-
-
-def common_module(names: Iterable[str]) -> str:
-    """The deepest module that holds all these tensors; empty if that is the whole model."""
-    return ".".join(os.path.commonprefix([name.split(".")[:-1] for name in names]))
 
 
 def common_owner(names: Collection[str]) -> str:

@@ -228,7 +228,7 @@ class Calls:
                 counts, key = self._steps.call_counts, (visit.root, visit.name)
                 count = visit.count = counts.get(key, 0)
                 counts[key] = count + 1
-            if self._subscribers["on_module_call", visit.mode]:
+            if self._subscribers[ModuleCall.handler, visit.mode]:
                 place = visit.root, visit.name, visit.module, visit.count, visit.parent
                 self._runtime.emit(
                     ModuleCall(
@@ -238,8 +238,9 @@ class Calls:
         self.stack.append(visit)
         self.blind = not self.is_detailed
         if visit.compiled:
-            self.blind |= Detail.COMPILED not in self._detail or has_no_graph(visit.module)
+            self.blind |= Detail.COMPILED not in self._detail
             if has_no_graph(visit.module):
+                self.blind = True
                 self.tell_hidden(f"what runs inside a {type(visit.module).__name__} cannot be seen")
         return visit
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from os.path import commonprefix
 
-from hyperhooks.names import ancestors
+from hyperhooks.names import ancestors, common_module
 from hyperhooks.sampling import spread
 from hyperhooks.trace.model import Model, Parameter, Shape
 
@@ -95,4 +94,4 @@ def describe(parameters: Collection[Parameter], beside: Iterable[Parameter] | No
 
 def common_layer(parameters: Iterable[Parameter]) -> str:
     """The deepest module that holds all these parameters; empty if that is the whole model."""
-    return ".".join(commonprefix([parameter.name.split(".")[:-1] for parameter in parameters]))
+    return common_module(parameter.name for parameter in parameters)

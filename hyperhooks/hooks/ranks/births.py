@@ -41,9 +41,9 @@ from hyperhooks.events.ranks import (
 )
 from hyperhooks.findings import Finding
 from hyperhooks.hooks.guard import BAD_GRADIENT, BAD_LOSS
-from hyperhooks.hooks.naming import common_module
 from hyperhooks.hooks.nan.wording import IN_BACKWARD, IN_FORWARD, IN_INPUT
 from hyperhooks.hooks.ranks.marks import Guarded, Mark, Marks
+from hyperhooks.names import common_module
 from hyperhooks.tensors.nested import flatten
 
 _SYMPTOMS = (BAD_GRADIENT.slug, BAD_LOSS.slug)

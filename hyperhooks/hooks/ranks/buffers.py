@@ -13,6 +13,7 @@ from hyperhooks.findings import Finding, Severity
 from hyperhooks.hooks.ranks.codes import BUFFERS
 from hyperhooks.hooks.ranks.data import Pair
 from hyperhooks.hooks.ranks.drift import Report
+from hyperhooks.phrases import first_few
 from hyperhooks.tensors.samples import SampledFingerprints, differ
 from hyperhooks.tensors.unwrap import is_distributed, is_lazy
 
@@ -56,10 +57,10 @@ def compare_buffers(
     suspects = [name for name in names if own[name][1] or not differ(own[name][-1], other[name][-1])]
     may_be_meant = has_own_parts or not suspects
     names = suspects or names
-    more = f" and {len(names) - 1:,} more" if names[1:] else ""
     facts: dict[str, Any] = {**pair.facts, "buffers": names[:20], "root": mine["root"]}
     return BUFFERS.finding(
-        f"{pair} hold different values in the buffer {names[0]}{more}, which training does not change."
+        f"{pair} hold different values in the buffer {first_few(names, 1)}, "
+        "which training does not change."
         + (
             "\nThat is no fault if it describes a part that each rank has of its own." if may_be_meant else ""
         ),

@@ -8,9 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hyperhooks.events import RunState
-from hyperhooks.hooks.naming import common_module
 from hyperhooks.hooks.state.holdings import Weight
-from hyperhooks.names import is_under
+from hyperhooks.names import common_module, is_under
 
 _SAME_SAVE_SECONDS = 300
 

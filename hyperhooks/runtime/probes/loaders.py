@@ -38,13 +38,16 @@ def install(runtime: Runtime) -> None:
             loaders[iterator] = weakref.ref(loader) if loader.persistent_workers else lambda: loader
         runtime.emit(LoaderStart(*runtime.steps.upcoming(), loader))
 
+    def loader_of(iterator: Any) -> DataLoader[Any] | None:
+        return loaders[iterator]() if iterator in loaders else None
+
     def before_batch(iterator: Any) -> Any:
         runtime.calls.close_lenses()
         runtime.steps.show_phase("data")
         return iterator
 
     def handed_out(iterator: Any, batch: Any) -> None:
-        loader = loaders[iterator]() if iterator in loaders else None
+        loader = loader_of(iterator)
         with runtime.needed_for(Batch):
             runtime.emit(
                 Batch(*runtime.steps.upcoming(), loader, batches_handed_out(iterator) - 1, batch, iterator)
@@ -52,7 +55,7 @@ def install(runtime: Runtime) -> None:
 
     def gave_none(iterator: Any) -> None:
         runtime.steps.show_phase("between")
-        loader = loaders[iterator]() if iterator in loaders else None
+        loader = loader_of(iterator)
         if loader is not None and sys.exc_info()[0] is StopIteration:
             runtime.emit(LoaderEnd(*runtime.steps.upcoming(), loader))
 
