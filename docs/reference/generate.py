@@ -153,7 +153,7 @@ def events_page() -> Iterator[str]:
             f" It is costly, and belongs to `Detail.{detail.name}`." if detail else ""
         )
         own = [each.name for each in fields(kind) if each.name not in ("step", "micro", "mode")]
-        yield members(kind, [name.removeprefix("read_") for name in own])
+        yield members(kind, [name.removeprefix("read_") for name in own if not name.startswith("_")])
 
 
 def findings_page() -> Iterator[str]:
