@@ -25,7 +25,7 @@ import pyarrow as pa
 
 from hyperhooks.analysis.merge import KEY
 from hyperhooks.findings import Check, Code, Severity, Status
-from hyperhooks.records import PACKED, SKETCH_SIZE, Layout, Row, TensorInfo
+from hyperhooks.records import PACKED, SKETCH_SIZE, Layout, Row, TensorInfo, cells_of
 from hyperhooks.store import journal, schema
 from hyperhooks.store.encoding import encode_stats
 from hyperhooks.store.writer import RunWriter, new_run_name
@@ -69,7 +69,7 @@ def step_rows(step: int, ranks: int, random: np.random.Generator) -> list[Row]:
 def write_run(folder: Path, ranks: int, steps: int, twin: bool) -> Path:
     """Rows are made as whole columns, since making 20 million one by one would take minutes."""
     name, random = new_run_name(), np.random.default_rng(0)
-    batches = [encode_stats(step_rows(step, ranks, random), 0) for step in range(steps)]
+    batches = [encode_stats(cells_of(step_rows(step, ranks, random)), 0) for step in range(steps)]
     template = pa.Table.from_batches(batches).unify_dictionaries().combine_chunks()
     for rank in range(ranks):
         writer = RunWriter(folder, name, rank, ranks)
@@ -158,7 +158,7 @@ def size_of(folder: Path) -> int:
 
 def measure_writer(folder: Path, steps: int = 100) -> None:
     random = np.random.default_rng(0)
-    prepared = [step_rows(step, 2, random) for step in range(steps)]
+    prepared = [cells_of(step_rows(step, 2, random)) for step in range(steps)]
     writer = RunWriter(folder, "rows")
     began, caller_began = time.process_time(), time.thread_time()
     for rows in prepared:
@@ -170,7 +170,7 @@ def measure_writer(folder: Path, steps: int = 100) -> None:
     whole = time.process_time() - began
     began = time.process_time()
     for first in range(0, steps, 6):
-        encode_stats([row for rows in prepared[first : first + 6] for row in rows], 0)
+        encode_stats(cells_of(prepared[first : first + 6]), 0)
     encoding = time.process_time() - began
     print(
         f"A row: {size_of(writer.path) / count:.0f} bytes; {whole / count * 1e6:.2f} µs of CPU in all,",

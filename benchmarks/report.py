@@ -18,7 +18,7 @@ from playwright.sync_api import Browser, sync_playwright
 
 import hyperhooks
 from hyperhooks.findings import Finding, Severity
-from hyperhooks.records import PACKED, SKETCH_SIZE, Layout, Row, TensorInfo
+from hyperhooks.records import PACKED, SKETCH_SIZE, Layout, Row, TensorInfo, cells_of
 from hyperhooks.report import html
 from hyperhooks.store.writer import RunWriter
 
@@ -51,7 +51,7 @@ def record(folder: Path, steps: int, options: argparse.Namespace) -> Path:
             writer.add_series(step, "grad_norm", norms[step])
             writer.add_series(step, "lr", 3e-4 * min(step / 2000, 1 - step / steps))
             if step in (10, 100) or step % options.every == 0:
-                writer.add_rows(rows(step, options.layers, random))
+                writer.add_rows(cells_of(rows(step, options.layers, random)))
         for step in np.argsort(np.nan_to_num(norms))[-10:].tolist() if rank == 0 else ():
             writer.add_finding(Finding("spike", Severity.INFO, "The gradient norm spiked.", step))
         writer.set_progress(steps - 1, "between", steps)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 import math
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from enum import IntEnum
+from itertools import chain
 from typing import Any, NamedTuple
 
 from hyperhooks.commas import split_items
@@ -131,6 +132,21 @@ class Row(NamedTuple):
     random: int = 0
     """A fingerprint of the model's random generator when this was made; 0 if none was taken."""
     origin: str = REAL
+
+
+Cells = list[Any]
+"""Rows laid end to end, so that a column is a slice. An object for each row would keep the garbage collector
+busy, and bring on its full collections."""
+ROW_WIDTH = len(Row._fields)
+
+
+def cells_of(rows: Iterable[Sequence[Any]]) -> Cells:
+    return list(chain.from_iterable(rows))
+
+
+def column(field: str) -> slice:
+    """Where a field of `Row` stands in `Cells`."""
+    return slice(Row._fields.index(field), None, ROW_WIDTH)
 
 
 @dataclass(frozen=True)

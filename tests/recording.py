@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hyperhooks.records import PACKED, SKETCH_SIZE, Layout, Row, TensorInfo
+from hyperhooks.records import PACKED, SKETCH_SIZE, Layout, Row, TensorInfo, cells_of
 from hyperhooks.store.writer import RunWriter
 
 
@@ -23,7 +23,7 @@ def record(folder, rows_by_rank, name="run"):
     """A finished run with these rows on its ranks."""
     for rank, rows in enumerate(rows_by_rank):
         writer = open_writer(folder, name, rank, len(rows_by_rank))
-        writer.add_rows(rows)
+        writer.add_rows(cells_of(rows))
         writer.close("finished")
         assert writer.failures == []
     return writer.path

@@ -11,11 +11,12 @@ from recording import open_writer, row
 
 from hyperhooks.cli import main
 from hyperhooks.findings import Check, Finding
+from hyperhooks.records import cells_of
 
 
 def write_run(folder, rows=(), series=(), findings=(), checks=(), notes=None, name="run", rank=0, ranks=1):
     writer = open_writer(Path(folder), name, rank, ranks)
-    writer.add_rows(list(rows))
+    writer.add_rows(cells_of(rows))
     for entry in series:
         writer.add_series(*entry)
     for finding in findings:

@@ -12,7 +12,7 @@ from hyperhooks.collector.batches import Batches
 from hyperhooks.events import Hook, RootCall
 from hyperhooks.events.source import describe_failure
 from hyperhooks.findings import Finding
-from hyperhooks.records import REAL, Row, Stats, Unpadded
+from hyperhooks.records import REAL, Row, Stats, Unpadded, cells_of
 from hyperhooks.tensors import tensor_stats
 from hyperhooks.tensors.gpu.launch import launch_waiting
 from hyperhooks.tensors.measure import describe, measure, measure_piece
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 _PER_SAMPLE_KINDS = frozenset({"input", "output", "grad_output"})
 _RANDOM_KINDS = frozenset({"input", "output", "grad"})
 _NO_BATCH: tuple[int, Unpadded | None, int] = (0, None, 0)
-_new_row = tuple.__new__  # a third of the cost of calling Row, and this runs for every tensor
 
 
 class Rerunner(Protocol):
@@ -127,15 +126,13 @@ class Context:
         values: str | None = None,
         read: bool = True,
         piece: FlatPiece | None = None,
-    ) -> Row:
+    ) -> None:
         """Add a row to the statistics table; without `read`, only its name, shape and dtype."""
         rows = self._rows
         key = (root, name, kind, micro, call, slot)
-        if key in rows.held:
-            row = rows.held[key]
-            if row.order >= rows.event_order and (row.packed is not None or not read):
-                row = rows.held[key] = row._replace(source=source or row.source, values=values or row.values)
-                return row
+        row = rows.get(key) if rows.order > rows.event_order else None
+        if row and row.order >= rows.event_order and (row.packed is not None or not read):
+            return rows.put(row._replace(source=source or row.source, values=values or row.values))
         recomputation, per_sample = self.run.recomputation, kind in _PER_SAMPLE_KINDS
         origin = REAL if recomputation is None or kind == "param" else recomputation.origin_of(tensor)
         if rows.with_layout is not None and per_sample:
@@ -153,7 +150,7 @@ class Context:
             if batches.have_tokens and per_sample:
                 padding, unpadded = batches.padding_of(tensor, key, operator)
         # fmt: off
-        row = rows.held[key] = _new_row(Row, (
+        rows.put((
             self.run.step, root, name, kind, micro, call, slot, rows.order, info, packed,
             operator, parent, source, values, padding, unpadded, random, origin,
         ))
@@ -161,23 +158,30 @@ class Context:
         rows.order += 1
         if type(packed) is not bytes:
             self._expect_from_device()
-        return row
+
+    def recorded(
+        self, name: str, kind: str, root: str = "", micro: int = 0, call: int = 0, slot: str = "", *_: object
+    ) -> Row | None:
+        """The row that `record` has made for these arguments, until it is written."""
+        return self._rows.get((root, name, kind, micro, call, slot))
 
     def record_all(self, tensors: Sequence[Tensor], names: Sequence[str], kind: str, root: str) -> None:
         """As `record` for each of a model's weights or gradients, but column by column."""
         rows = self._rows
-        if rows.order > rows.event_order or self.run.recomputation is not None or not tensors:
+        keys = [repeat(root), names, *map(repeat, (kind, 0, 0, ""))]
+        hashes = list(map(hash, zip(*keys, strict=False)))
+        if self.run.recomputation is not None or not rows.starts.keys().isdisjoint(hashes):
             for tensor, name in zip(tensors, names, strict=True):  # another hook may have measured some
                 self.record(tensor, name, kind, root)
             return
-        infos, results = zip(*map(measure, tensors, repeat(False), repeat(True), repeat(True)), strict=True)
+        measured = cells_of(map(measure, tensors, repeat(False), repeat(True), repeat(True)))
+        infos, results = measured[::2], measured[1::2]
         random = 0
         if rows.batches is not None and kind in _RANDOM_KINDS:
             random = rows.batches.random_state(rows.event_order, None, None)
-        keys = [repeat(root), names, *map(repeat, (kind, 0, 0, ""))]
         rest = map(repeat, (None, None, None, None, 0, None, random, REAL))
         columns = zip(repeat(self.run.step), *keys, count(rows.order), infos, results, *rest, strict=False)
-        rows.held.update(zip(zip(*keys, strict=False), map(_new_row, repeat(Row), columns), strict=True))
+        rows.add_new(hashes, cells_of(columns))
         rows.order += len(tensors)
         if set(map(type, results)) != {bytes}:
             self._expect_from_device()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from hyperhooks.config import Settings
 from hyperhooks.findings import Check, Finding
-from hyperhooks.records import Row
+from hyperhooks.records import Cells
 from hyperhooks.store.writer import RawTensor, RunWriter
 
 _MOST_WAITING_BATCHES = 8
@@ -32,7 +32,7 @@ class Outlet:
         self._locate = locate
         self._on_failure = on_failure
         self._writer: RunWriter | None = None
-        self._waiting: deque[list[Row]] = deque(maxlen=_MOST_WAITING_BATCHES)
+        self._waiting: deque[Cells] = deque(maxlen=_MOST_WAITING_BATCHES)
 
     @property
     def path(self) -> Path | None:
@@ -55,7 +55,7 @@ class Outlet:
         while self._waiting:
             writer.add_rows(self._waiting.popleft())
 
-    def add_rows(self, rows: list[Row]) -> None:
+    def add_rows(self, rows: Cells) -> None:
         if self._writer is not None:
             self._writer.add_rows(rows)
         elif not self.opened:

@@ -3,28 +3,43 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
-from operator import itemgetter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, count
 from typing import TYPE_CHECKING, Any
 
-from hyperhooks.records import Row, RowKey, Unpadded
+from hyperhooks.records import ROW_WIDTH, Cells, Row, RowKey, Unpadded, cells_of, column
 
 if TYPE_CHECKING:
     from hyperhooks.collector.batches import Batches
 
 _MOST_HELD = 20_000
 _MOST_IN_FLIGHT = 8
-_KIND = itemgetter(2)
+_KIND, _PACKED, _UNPADDED = map(column, ("kind", "packed", "unpadded"))
+_KEY = slice(Row._fields.index("root"), Row._fields.index("slot") + 1)
+_AT_HAND = (bytes, type(None))
 
 
-def _results(row: Row) -> tuple[Any, ...]:
-    return (row.packed, *(row.unpadded or ())[2:])
+def _pending_in(cells: Cells) -> list[Any]:
+    halves = (half for unpadded in filter(None, cells[_UNPADDED]) for half in unpadded[2:])
+    return [part for part in chain(cells[_PACKED], halves) if type(part) not in _AT_HAND]
+
+
+def _fill_in(cells: Cells, results: Iterator[bytes]) -> None:
+    """The results come in the order of `_pending_in`."""
+
+    def settled(parts: Iterable[Any]) -> list[Any]:
+        return [part if type(part) in _AT_HAND else next(results) for part in parts]
+
+    cells[_PACKED] = settled(cells[_PACKED])
+    cells[_UNPADDED] = [found and Unpadded(*found[:2], *settled(found[2:])) for found in cells[_UNPADDED]]
 
 
 class Rows:
-    def __init__(self, write: Callable[[list[Row]], None]) -> None:
-        self.held: dict[RowKey, Row] = {}
+    def __init__(self, write: Callable[[Cells], None]) -> None:
+        self.cells: Cells = []
         """Until they are flushed, `packed` may be a device's pending result."""
+        self.starts: dict[int, int] = {}
+        """Where each row starts, by the hash of its key: the keys themselves would be objects again."""
         self.may_be_pending = False
         self.order = 0
         self.event_order = 0
@@ -34,54 +49,66 @@ class Rows:
         self.batches: Batches | None = None
         """Set in the steps that have statistics."""
         self._write = write
-        self._in_flight: deque[tuple[list[Row], list[int], Any]] = deque()
+        self._in_flight: deque[tuple[Cells, Any]] = deque()
+
+    def row_at(self, start: int) -> Row:
+        return Row(*self.cells[start : start + ROW_WIDTH])
+
+    def get(self, key: Sequence[Any]) -> Row | None:
+        start = self.starts.get(hash(key))
+        return row if start is not None and (row := self.row_at(start))[_KEY] == key else None
+
+    def put(self, row: Sequence[Any]) -> None:
+        """Add a row, in place of any earlier one with its key."""
+        key = row[_KEY]
+        if (code := hash(key)) in self.starts and self.get(key):
+            self.cells[self.starts[code] : self.starts[code] + ROW_WIDTH] = row
+        else:
+            self.starts[code] = len(self.cells)
+            self.cells += row
+
+    def add_new(self, hashes: list[int], cells: Cells) -> None:
+        """Rows whose keys have these hashes, none of which is in `starts`."""
+        self.starts.update(zip(hashes, count(len(self.cells), ROW_WIDTH)))
+        self.cells += cells
+
+    def take_out(self, chosen: Callable[[Row], bool]) -> Cells:
+        rows = list(map(self.row_at, range(0, len(self.cells), ROW_WIDTH)))
+        self.cells, self.starts = [], {}
+        for row in rows:
+            if not chosen(row):
+                self.put(row)
+        return cells_of(filter(chosen, rows))
 
     def retract(self, first: int, last: int) -> None:
         """Drop what a call recorded, since it turned out not to be training."""
-        self.held = {
-            key: row for key, row in self.held.items() if row.kind == "param" or not first <= row.order < last
-        }
+        self.take_out(lambda row: row.kind != "param" and first <= row.order < last)
 
     def flush_if_full(self) -> None:
-        if len(self.held) > _MOST_HELD:
+        if len(self.starts) > _MOST_HELD:
             self.flush()
 
     def flush(self, everything: bool = False, wait: bool = False) -> None:
         """Pass rows on. Gradients stay unless `everything`, since a later micro-batch replaces them."""
-        if self.held:
-            rows, self.held = self.held, {}
-            if not everything and "grad" in map(_KIND, rows):
-                self.held = {key: rows.pop(key) for key in list(rows) if _KIND(key) == "grad"}
-            self._send(list(rows.values()))
-            self.may_be_pending &= bool(self.held)
+        if cells := self.cells:
+            if everything or "grad" not in cells[_KIND]:
+                self.cells, self.starts = [], {}
+            else:
+                cells = self.take_out(lambda row: row.kind != "grad")
+            self._send(cells)
+            self.may_be_pending &= bool(self.cells)
         while self._in_flight:
-            sent, on_device, fetch = self._in_flight[0]
+            cells, fetch = self._in_flight[0]
             if not (wait or len(self._in_flight) > _MOST_IN_FLIGHT or fetch.ready()):
                 return
             self._in_flight.popleft()
-            results = iter(fetch.result())
-            for index in on_device:
-                packed, *halves = (
-                    part if type(part) is bytes else next(results) for part in _results(sent[index])
-                )
-                unpadded = sent[index].unpadded
-                sent[index] = sent[index]._replace(
-                    packed=packed, unpadded=unpadded and Unpadded(*unpadded[:2], *halves)
-                )
-            self._write(sent)
+            _fill_in(cells, iter(fetch.result()))
+            self._write(cells)
 
-    def _send(self, rows: list[Row]) -> None:
-        on_device = [
-            i
-            for i, row in enumerate(rows if self.may_be_pending else ())
-            if type(row.packed) is not bytes and row.packed is not None
-        ]
-        if on_device:
+    def _send(self, cells: Cells) -> None:
+        if self.may_be_pending and (pending := _pending_in(cells)):
             from hyperhooks.tensors.transfer import Fetch
 
-            pending = [
-                part for index in on_device for part in _results(rows[index]) if type(part) is not bytes
-            ]
-            self._in_flight.append((rows, on_device, Fetch(pending)))
-        elif rows:
-            self._write(rows)
+            self._in_flight.append((cells, Fetch(pending)))
+        elif cells:
+            self._write(cells)

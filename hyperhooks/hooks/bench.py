@@ -86,7 +86,9 @@ class BenchHook(OperatorDumpHook):
     def take(self, context: Context, tensor: Tensor, *place: Any, **more: Any) -> None:
         if not (self._active and self._left):
             return
-        row = context.record(tensor, *place, **more)
+        context.record(tensor, *place, **more)
+        row = context.recorded(*place)
+        assert row is not None
         if self._is_comparable(row, context) and (
             found := self._reference.check(row, self._statistics(row, tensor))
         ):

@@ -240,4 +240,5 @@ class Steps:
         elif self._run.micro:
             self._updates.deliver_leftovers()
         elif not self._has_work and self._run.steps:
-            self._runtime.collector.rows.held.clear()  # a last validation with grad on opened this step
+            # A last validation with grad on opened this step.
+            self._runtime.collector.rows.take_out(lambda row: True)

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
+import struct
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
-from functools import reduce
+from collections.abc import Hashable, Sequence
 from itertools import chain, count
-from operator import iadd
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from hyperhooks.records import SKETCH_SIZE, UNPADDED_SIZE, Row, TensorInfo, Unpadded
+from hyperhooks.records import SKETCH_SIZE, UNPADDED_SIZE, Cells, Row, TensorInfo, Unpadded, cells_of, column
 from hyperhooks.store.schema import SERIES, STATS, lists, numbers, sketches, strings
 
 _COUNTS = ("nan", "inf", "zeros", "saturated", "checksum")
@@ -26,39 +25,43 @@ _SKETCH_BITS = np.uint64(2**64 - 2**29)
 """Keeps float32's precision with float64's range. The cleared bits compress to nothing."""
 
 
-def encode_stats(rows: Sequence[Row], rank: int) -> pa.RecordBatch:
-    cells: list[Any] = reduce(iadd, rows, [])  # unlike zip(*rows), this does not wake the garbage collector
-    given = {name: cells[index :: len(Row._fields)] for index, name in enumerate(Row._fields)}
-    columns = {"rank": numbers(np.full(len(rows), rank, np.int32))}
-    for name, dtype in (("step", np.int64), ("micro", np.int32), ("call", np.int32), ("order", np.int64)):
-        columns[name] = numbers(np.fromiter(given[name], dtype, len(rows)))
+def encode_stats(cells: Cells, rank: int) -> pa.RecordBatch:
+    given = {name: cells[column(name)] for name in Row._fields}
+    columns = {"rank": numbers(np.full(len(given["step"]), rank, np.int32))}
+    for name, code in (("step", "q"), ("micro", "i"), ("call", "i"), ("order", "q")):
+        columns[name] = numbers(_integers(code, given[name]))
     for name in ("root", "name", "kind", "slot", "operator", "parent", "source", "values", "origin"):
-        columns[name] = _text(*_factorize(given[name], len(rows)))
+        columns[name] = _text(*_factorize(given[name]))
     described, numel = _described(given["info"])
     columns |= described | _measured(given["packed"], numel) | _unpadded(given["unpadded"])
-    for name, width in (("padding", "int8"), ("random", "int64")):
-        known = np.fromiter(given[name], width, len(rows))
+    for name, code in (("padding", "b"), ("random", "q")):
+        known = _integers(code, given[name])
         columns[name] = numbers(known, known != 0)
     return pa.RecordBatch.from_arrays([columns[name] for name in STATS.names], schema=STATS)
 
 
-def encode_series(points: Sequence[tuple[int, str, float]], rank: int) -> pa.RecordBatch:
-    steps, names, values = zip(*points, strict=True)
+def encode_series(cells: Cells, rank: int) -> pa.RecordBatch:
+    steps, names, values = cells[0::3], cells[1::3], cells[2::3]
     columns = [
         numbers(np.array(steps, np.int64)),
-        numbers(np.full(len(points), rank, np.int32)),
-        _text(*_factorize(names, len(points))),
+        numbers(np.full(len(steps), rank, np.int32)),
+        _text(*_factorize(names)),
         numbers(np.array(values, np.float64)),
     ]
     return pa.RecordBatch.from_arrays(columns, schema=SERIES)
 
 
-def _factorize(values: Iterable[Hashable], size: int) -> tuple[np.ndarray, list[Any]]:
+def _integers(code: str, values: list[int]) -> np.ndarray:
+    """Several times as fast as NumPy's own ways to read a list."""
+    return np.frombuffer(struct.pack(f"{len(values)}{code}", *values), code)
+
+
+def _factorize(values: Sequence[Hashable]) -> tuple[np.ndarray, list[Any]]:
     """Each value's place in the list of distinct values, and that list."""
-    if isinstance(values, list) and values[0] is values[-1] and values == values[:1] * size:
-        return np.zeros(size, np.int32), values[:1]
+    if values[0] is values[-1] and values.count(values[0]) == len(values):
+        return np.zeros(len(values), np.int32), [values[0]]
     places: dict[Hashable, int] = defaultdict(count().__next__)
-    return np.fromiter(map(places.__getitem__, values), np.int32, size), list(places)
+    return _integers("i", list(map(places.__getitem__, values))), list(places)
 
 
 def _text(codes: np.ndarray, distinct: list[str | None]) -> pa.Array:
@@ -69,12 +72,12 @@ def _text(codes: np.ndarray, distinct: list[str | None]) -> pa.Array:
 
 def _described(infos: list[TensorInfo]) -> tuple[dict[str, pa.Array], np.ndarray]:
     """The columns that come from `TensorInfo`, and the element counts."""
-    _, first, codes = np.unique(np.fromiter(map(id, infos), np.uint64, len(infos)), True, True)
+    _, first, codes = np.unique(_integers("Q", list(map(id, infos))), True, True)
     dtypes, shapes, numels, layouts = zip(*(infos[index] for index in first.tolist()), strict=True)
     numel = np.array(numels, np.int64)[codes]
     columns = {"numel": numbers(numel), "shape": _shapes(shapes, codes)}
     for name, texts in (("dtype", dtypes), ("layout", layouts)):
-        places, distinct = _factorize(texts, len(texts))
+        places, distinct = _factorize(texts)
         columns[name] = _text(places[codes], distinct)
     return columns, numel
 
@@ -89,7 +92,7 @@ def _shapes(shapes: Sequence[tuple[int, ...]], codes: np.ndarray) -> pa.Array:
 
 def _unpadded(found: list[Unpadded | None]) -> dict[str, pa.Array]:
     present = np.fromiter(map(bool, found), bool, len(found))
-    cells: list[Any] = reduce(iadd, filter(None, found), [])
+    cells = cells_of(filter(None, found))
     added, subtracted = (np.frombuffer(b"".join(cells[index::4]), _PACKED) for index in (2, 3))
     counts = [sum(side[name] for side in (added, subtracted) for name in names) for names in _UNPADDED_COUNTS]
     with np.errstate(all="ignore"):

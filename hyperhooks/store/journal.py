@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +10,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from hyperhooks.records import Cells
 from hyperhooks.store import checksums, paths
 from hyperhooks.store.encoding import encode_series, encode_stats
 from hyperhooks.store.rank_files import RankFiles
 from hyperhooks.store.schema import MAX_GROUP_ROWS, SCHEMAS, TEXT, to_numpy
 
-_ENCODERS: dict[str, Callable[[Any, int], pa.RecordBatch]] = {"stats": encode_stats, "series": encode_series}
+_ENCODERS: dict[str, Callable[[Cells, int], pa.RecordBatch]] = {
+    "stats": encode_stats,
+    "series": encode_series,
+}
 _SEGMENT_BYTES = {"stats": 8 * 2**20, "series": 2 * 2**20}
 """Bounds the memory and the time that sealing takes, also at exit."""
 _END_OF_STREAM_BYTES = 8
@@ -40,12 +44,12 @@ class Journal:
     def is_full(self) -> bool:
         return self._size >= _SEGMENT_BYTES[self._table]
 
-    def append(self, items: Sequence[Any]) -> None:
+    def append(self, cells: Cells) -> None:
         """Add one batch, with dictionaries of its own, in one write."""
         sink = pa.BufferOutputStream(_MEMORY)
         options = pa.ipc.IpcWriteOptions(use_threads=False)
         with pa.ipc.new_stream(sink, SCHEMAS[self._table], options=options) as stream:
-            batch = _ENCODERS[self._table](items, self._rank)
+            batch = _ENCODERS[self._table](cells, self._rank)
             stream.write_batch(batch, custom_metadata={"hyperhooks": checksums.BLANK_STAMP})
         skipped = self._schema_bytes if self._size else 0
         data = bytearray(memoryview(sink.getvalue())[skipped:-_END_OF_STREAM_BYTES])

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from hyperhooks import __version__
 from hyperhooks.findings import Check, Finding
-from hyperhooks.records import Row
+from hyperhooks.records import ROW_WIDTH, Cells
 from hyperhooks.store import artifacts, paths, worker
 from hyperhooks.store.artifacts import RawTensor
 from hyperhooks.store.rank_files import RankFiles, json_line
@@ -29,6 +29,7 @@ FLUSH_SECONDS = 0.4
 HEARTBEAT_SECONDS = 5.0
 BATCH_ROWS = 8192
 MAX_WAITING_ROWS = 65_536
+_WIDTHS = {"stats": ROW_WIDTH, "series": 3}
 _PROGRESS_BYTES = 512
 _SEAL_WEIGHT = worker.QUEUE_BYTES // 8  # so that segments cannot pile up unsealed
 
@@ -67,7 +68,7 @@ class RunWriter:
         self._alarms = [on_failure]
         self._pid = os.getpid()
         self._accepting = True
-        self._waiting: dict[str, list[Any]] = {"stats": [], "series": []}
+        self._waiting: dict[str, Cells] = {table: [] for table in _WIDTHS}
         self._journals: dict[str, Journal] = {}
         self._documents: dict[str, bytes] = {}
         self._checks: list[Check] = []
@@ -87,11 +88,11 @@ class RunWriter:
         """Whether what is added now will be written."""
         return self._accepting and self._pid == os.getpid()
 
-    def add_rows(self, rows: Sequence[Row]) -> None:
+    def add_rows(self, rows: Cells) -> None:
         self._add("stats", rows)
 
     def add_series(self, step: int, name: str, value: float) -> None:
-        self._add("series", ((step, name, value),))
+        self._add("series", (step, name, value))
 
     def add_finding(self, finding: Finding) -> None:
         """On disk before this returns."""
@@ -161,8 +162,8 @@ class RunWriter:
     def _give_up(self, error: Exception) -> None:
         self._accepting = False
         self._stop.set()
-        for items in self._waiting.values():
-            items.clear()
+        for cells in self._waiting.values():
+            cells.clear()
         cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
         with contextlib.suppress(Exception):  # the list is empty if another thread failed first
             self._alarms.pop()(f"cannot write to {self.path}: {cause}. Nothing more is recorded.")
@@ -170,14 +171,14 @@ class RunWriter:
             with contextlib.suppress(Exception):  # in place, so this works on a full disk
                 self._write_progress()
 
-    def _add(self, table: str, items: Sequence[Any]) -> None:
+    def _add(self, table: str, cells: Sequence[Any]) -> None:
         if not self.active:
             return
         if not self._journals:
             self._attempt(self._open_journals)
         waiting = self._waiting[table]
-        waiting.extend(items)
-        if len(waiting) > MAX_WAITING_ROWS:  # the disk is slower than training
+        waiting.extend(cells)
+        if len(waiting) > MAX_WAITING_ROWS * _WIDTHS[table]:  # the disk is slower than training
             self._attempt(self._flush)
 
     def _open_journals(self) -> None:
@@ -239,9 +240,9 @@ class RunWriter:
         while self._documents:
             self._files.replace(*self._documents.popitem())
         for table, journal in self._journals.items():
-            waiting = self._waiting[table]
-            for _ in range(0, len(waiting), BATCH_ROWS):
-                batch = waiting[:BATCH_ROWS]
+            waiting, most = self._waiting[table], BATCH_ROWS * _WIDTHS[table]
+            for _ in range(0, len(waiting), most):
+                batch = waiting[:most]
                 del waiting[: len(batch)]
                 journal.append(batch)
                 if journal.is_full:

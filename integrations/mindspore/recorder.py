@@ -81,9 +81,7 @@ class Recorder:
             key = (self._root, name, kind, micro, call, slot)
             saved = self._save(f"{rows.order}:{name}:{kind}", RawTensor(info.dtype, info.shape, values))
             measured = packed if self._reads else None
-            rows.held[key] = Row(
-                self._run.step, *key, rows.order, info, measured, parent=parent, values=saved
-            )
+            rows.put(Row(self._run.step, *key, rows.order, info, measured, parent=parent, values=saved))
             rows.order += 1
         return (0, 0) if packed is None else PACKED.unpack(packed)[4:6]
 

@@ -10,14 +10,16 @@ from recording import record, row
 
 from hyperhooks import load
 from hyperhooks.analysis.merge import STATISTICS, merge
-from hyperhooks.records import Layout
+from hyperhooks.records import Layout, cells_of
 from hyperhooks.store.encoding import encode_stats
 
 WHOLE = np.random.default_rng(0).normal(size=(4, 6))
 
 
 def table_of(rows_by_rank):
-    return pa.Table.from_batches([encode_stats(rows, rank) for rank, rows in enumerate(rows_by_rank) if rows])
+    return pa.Table.from_batches(
+        [encode_stats(cells_of(rows), rank) for rank, rows in enumerate(rows_by_rank) if rows]
+    )
 
 
 def merged(*rows):

@@ -12,6 +12,7 @@ from recording import open_writer, row
 
 import hyperhooks
 from hyperhooks.findings import Check, Finding
+from hyperhooks.records import cells_of
 from hyperhooks.store import RawTensor, journal, verify
 
 STEPS = 6
@@ -27,7 +28,7 @@ def runs(tmp_path_factory):
         for step in range(STEPS):
             if step == STEPS - 1:
                 patch.undo()  # so that the last segment stays open
-            writer.add_rows([row([step, 1.5], name=name, step=step) for name in "ab"])
+            writer.add_rows(cells_of([row([step, 1.5], name=name, step=step) for name in "ab"]))
             writer.add_series(step, "loss", 1 / (step + 1))
             writer.add_finding(Finding("odd", "error", f"At {step}.", step=step))
             writer.set_progress(step, "between", step + 1)

@@ -12,6 +12,7 @@ from hyperhooks import load
 PRELUDE = """
 import atexit, json, os, random, signal, sys, time
 from recording import open_writer, row
+from hyperhooks.records import cells_of
 from hyperhooks.findings import Finding
 from hyperhooks.store import RawTensor, journal
 folder = sys.argv[1]
@@ -49,7 +50,7 @@ def test_kill_at_random_moments_loses_no_finding_and_only_the_last_flush(tmp_pat
 
             writer._write_waiting = counted_flush
             while True:
-                writer.add_rows([sample._replace(step=step)] * 50)
+                writer.add_rows(cells_of([sample._replace(step=step)] * 50))
                 writer.add_series(step, "loss", 1.0)
                 writer.add_artifact(str(step), {"x": RawTensor("uint8", (9999,), bytes(9999))}, {})
                 writer.add_finding(Finding("spike", "info", "Seen.", step=step))
@@ -91,7 +92,7 @@ def test_closing_at_exit_seals_without_torch_or_pandas(tmp_path):
         """
         import threading
         writer = open_writer(folder)
-        writer.add_rows([row()] * 40_000)
+        writer.add_rows(cells_of([row()] * 40_000))
 
         @atexit.register
         def finish():
@@ -121,14 +122,14 @@ def test_a_forked_child_writes_nothing(tmp_path):
         tmp_path,
         """
         writer = open_writer(folder)
-        writer.add_rows([row(name="parent")])
+        writer.add_rows(cells_of([row(name="parent")]))
         if (child := os.fork()) == 0:
-            writer.add_rows([row(name="child")])
+            writer.add_rows(cells_of([row(name="child")]))
             writer.add_finding(Finding("child", "error", "From the child."))
             writer.close("failed")
             sys.exit()
         os.waitpid(child, 0)
-        writer.add_rows([row(name="parent")])
+        writer.add_rows(cells_of([row(name="parent")]))
         writer.close("finished")
         """,
     )
@@ -144,7 +145,7 @@ def test_a_write_that_the_system_cuts_short_leaves_a_readable_run(tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, (3_000_000, 3_000_000))
         writer = open_writer(folder)
         for step in range(100):
-            writer.add_rows([row(step=step)] * 1000)
+            writer.add_rows(cells_of([row(step=step)] * 1000))
         writer.close("finished")
         print(len(writer.failures))
         """,

@@ -13,6 +13,7 @@ from recording import open_writer, record, row
 from hyperhooks import InputError, load
 from hyperhooks.cli import main
 from hyperhooks.findings import Check, Finding
+from hyperhooks.records import cells_of
 from hyperhooks.store import RawTensor, journal, tables
 from hyperhooks.store.checksums import with_trailer
 
@@ -22,7 +23,9 @@ def full_run(tmp_path):
     """Two ranks with every kind of file. Rank 1 also has a journal that was never sealed."""
     for rank in range(2):
         writer = open_writer(tmp_path, "run", rank, 2)
-        writer.add_rows([row(step=step, kind=kind) for step in range(3) for kind in ("output", "grad")])
+        writer.add_rows(
+            cells_of([row(step=step, kind=kind) for step in range(3) for kind in ("output", "grad")])
+        )
         writer.add_series(0, "loss", 1.0)
         writer.add_finding(Finding("odd", "warning", "Odd.", step=1))
         writer.set_checks([Check("odd", "failed")])
@@ -202,7 +205,7 @@ def test_a_segment_is_not_opened_again_for_steps_that_it_lacks(tmp_path, monkeyp
     monkeypatch.setitem(journal._SEGMENT_BYTES, "stats", 1)
     writer = open_writer(tmp_path)
     for step in range(4):
-        writer.add_rows([row(step=step)])
+        writer.add_rows(cells_of([row(step=step)]))
         writer.flush()
     writer.close()
     run, opened, read_metadata = load(tmp_path), [], pq.read_metadata

@@ -12,7 +12,7 @@ from recording import open_writer, record, row
 
 from hyperhooks import load
 from hyperhooks.findings import Check, Finding
-from hyperhooks.records import Stats
+from hyperhooks.records import Stats, cells_of
 from hyperhooks.store import RawTensor, journal, paths, worker
 from hyperhooks.store import writer as writer_module
 from hyperhooks.store.writer import RunWriter, new_run_name
@@ -65,7 +65,7 @@ def test_a_live_run_can_be_read(tmp_path):
     writer = open_writer(tmp_path)
     writer.add_finding(FINDING)
     assert load(tmp_path).findings == [FINDING]
-    writer.add_rows([row()])
+    writer.add_rows(cells_of([row()]))
     writer.add_series(7, "loss", 0.5)
     writer.set_note("setup", {"lr": math.nan})
     writer.set_checks([Check("a", "passed")])
@@ -110,7 +110,7 @@ def test_a_folder_that_cannot_be_made_raises(tmp_path):
 
 
 def use(writer):
-    writer.add_rows([row()])
+    writer.add_rows(cells_of([row()]))
     writer.add_series(0, "loss", 1.0)
     writer.add_artifact(new_run_name(), BYTES, {})
     writer.set_note("a", 1)
@@ -149,7 +149,7 @@ def test_a_slow_disk_holds_the_caller_back(tmp_path, monkeypatch):
     )
     writer = open_writer(tmp_path)
     for step in range(20):
-        writer.add_rows([row(step=step)] * 60)
+        writer.add_rows(cells_of([row(step=step)] * 60))
         assert writer.add_artifact(f"step-{step}", BYTES, {})
         assert len(writer._waiting["stats"]) <= 100
         assert len(load(tmp_path).artifacts()) >= step - 1
