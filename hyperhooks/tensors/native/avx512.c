@@ -22,14 +22,17 @@ INLINE Shorts widen_bytes(const char *data) { return (Shorts)_mm512_cvtepu8_epi1
 INLINE Words widen_shorts(const char *data) { return (Words)_mm512_cvtepu16_epi32(LOAD(__m256i, data)); }
 INLINE Floats widen_halves(const char *data) { return _mm512_cvtph_ps(LOAD(__m256i, data)); }
 
+INLINE Doubles load_widened(const float *data) { return _mm512_cvtps_pd(LOAD(__m256, data)); }
+
 INLINE Doubles widen_floats(Floats floats, int half) {
     return _mm512_cvtps_pd(half ? _mm512_extractf32x8_ps(floats, 1) : _mm512_castps512_ps256(floats));
 }
 
-INLINE Ints count_equal(Ints counts, Floats a, Floats b) {
-    __mmask16 equal = _mm512_cmp_ps_mask(a, b, _CMP_EQ_OQ);
-    return (Ints)_mm512_mask_add_epi32((__m512i)counts, equal, (__m512i)counts, _mm512_set1_epi32(1));
-}
+/* Counting in an integer register takes work off the vector units, which set the pace. */
+typedef int Count;
+INLINE int total_of(Count count) { return count; }
+INLINE Count zeros_in(Floats x) { return __builtin_popcount(_mm512_cmp_ps_mask(x, (Floats){0}, _CMP_EQ_OQ)); }
+INLINE Count zeros_in_doubles(Doubles x) { return __builtin_popcount(_mm512_cmp_pd_mask(x, (Doubles){0}, _CMP_EQ_OQ)); }
 
 #include "scan.h"
 

@@ -4,7 +4,8 @@ enum { WIDE_LANES = BYTES / 8, WIDE_VECTORS = BINS / WIDE_LANES };
 
 typedef struct {
     Doubles low, high, sum, squares, sketch[WIDE_VECTORS];
-    Longs zeros, marked, nan, checksum;
+    Longs marked, nan, checksum;
+    Count zeros;
 } WideLanes;
 
 INLINE WideLanes run_doubles(const Segment *segment, int count, bool careful) {
@@ -21,10 +22,14 @@ INLINE WideLanes run_doubles(const Segment *segment, int count, bool careful) {
         UNROLLED for (int vector = 0; vector < WIDE_VECTORS; vector++) {
             int64_t at = i + vector * WIDE_LANES;
             Longs bits = LOAD(Longs, data + 8 * at), weight = LOAD(Longs, weights + at);
-            lanes.checksum += multiply_low(bits ^ bits >> 32, weight);
-            upper += multiply_low(bits >> 32, weight);
+            if (BYTES == 64) { /* only AVX-512 multiplies whole 64-bit lanes */
+                lanes.checksum += (bits ^ bits >> 32) * weight;
+            } else {
+                lanes.checksum += multiply_low(bits ^ bits >> 32, weight);
+                upper += multiply_low(bits >> 32, weight);
+            }
             Doubles x = (Doubles)bits, or_nan = x;
-            lanes.zeros -= (Longs)(x == 0);
+            lanes.zeros += zeros_in_doubles(x);
             if (careful) {
                 Longs marked = (Longs)(x - x != 0);
                 lanes.marked -= marked;
@@ -36,7 +41,7 @@ INLINE WideLanes run_doubles(const Segment *segment, int count, bool careful) {
             lanes.high = greater_doubles(or_nan, lanes.high);
             sum += x;
             squares += x * x;
-            lanes.sketch[vector] += x * widen_floats(LOAD(Floats, signs + i + vector / 2 * LANES), vector % 2);
+            lanes.sketch[vector] += x * load_widened(signs + at);
         }
         lanes.sum += sum;
         lanes.squares += squares;
@@ -55,7 +60,9 @@ static void scan_doubles(const Segment *segment, int count, Totals *totals) {
     if (careful) lanes = run_doubles(segment, count, true);
     totals->mode = any((Ints)lanes.marked) ? CAREFUL : PLAIN;
     Stats *stats = &totals->stats;
-    for (int lane = 0; lane < WIDE_LANES; lane++) {
+    /* Going through the lanes one by one is slow, and most segments would change nothing by it. */
+    bool matters = totals->mode == CAREFUL || any((Ints)((lanes.low < stats->low) | (lanes.high > stats->high)));
+    for (int lane = 0; matters && lane < WIDE_LANES; lane++) {
         stats->low = lanes.low[lane] < stats->low ? lanes.low[lane] : stats->low;
         stats->high = lanes.high[lane] > stats->high ? lanes.high[lane] : stats->high;
         stats->nan += lanes.nan[lane];
@@ -63,7 +70,7 @@ static void scan_doubles(const Segment *segment, int count, Totals *totals) {
     }
     ADD_TO(totals->sum, lanes.sum);
     ADD_TO(totals->squares, lanes.squares);
-    ADD_TO(totals->zeros, (Ints)lanes.zeros);
+    stats->zeros += total_of(lanes.zeros);
     ADD_TO(totals->checksum, lanes.checksum * segment->row_weight);
     UNROLLED for (int vector = 0; vector < WIDE_VECTORS; vector++)
         ADD_TO(totals->bins + segment->first_bin + vector * WIDE_LANES, lanes.sketch[vector] * segment->row_sign);

@@ -47,7 +47,6 @@ typedef enum { PLAIN, MASK, CAREFUL } Mode;
 typedef struct __attribute__((aligned(64))) {
     float low[MAX_LANES], high[MAX_LANES];
     double sum[MAX_LANES], squares[MAX_LANES];
-    int32_t zeros[MAX_LANES];
     uint64_t checksum[MAX_LANES / 2];
     double bins[2 * BINS];  /* twice around, so that a rotated add needs no wrapping */
     Stats stats;

@@ -2,7 +2,10 @@
 #define BYTES 16
 #include "vectors.h"
 
-INLINE Ints count_equal(Ints counts, Floats a, Floats b) { return counts - (a == b); }
+typedef Ints Count;
+INLINE int total_of(Count count) { return count[0] + count[1] + count[2] + count[3]; }
+INLINE Count zeros_in(Floats x) { return -(x == 0); }
+INLINE Count zeros_in_doubles(Doubles x) { return (Count)-(x == 0); }
 
 INLINE Floats choose(Ints if_, Floats a, Floats b) { return (Floats)((if_ & (Ints)a) | (~if_ & (Ints)b)); }
 INLINE Doubles choose_doubles(Longs if_, Doubles a, Doubles b) {
@@ -61,6 +64,7 @@ INLINE Floats widen_halves(const char *data) {
 }
 #endif
 
+INLINE Doubles load_widened(const float *data) { return (Doubles){data[0], data[1]}; }
 INLINE Bytes load_parts(const char *data, int64_t step) { return LOAD(Bytes, data); }
 
 /* Byte `at` of the elements of two lines, taken in turns from their first or their second halves. */

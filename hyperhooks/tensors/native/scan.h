@@ -12,8 +12,9 @@ enum { SKETCHES = LANES < 8 ? BINS / LANES : 2 };
 
 typedef struct {
     Floats low, high, sum, squares[2], sketch[SKETCHES];
-    Ints zeros, marked, nan; /* marked: the mask's value in MASK, not finite in CAREFUL */
+    Ints marked, nan; /* marked: the mask's value in MASK, not finite in CAREFUL */
     Longs checksum;
+    int zeros;
 } Lanes;
 
 #define ADD_LANES(Scalar, vector) ({                                                          \
@@ -53,6 +54,7 @@ INLINE void take(Lanes *lanes, int vector, Floats x, Floats signs, Mode mode, fl
 INLINE Lanes run(const Segment *segment, int count, Format format, Mode mode, float setting) {
     Lanes lanes = {.low = (Floats){0} + INFINITY, .high = (Floats){0} - INFINITY};
     const Segment at = *segment;
+    Count zeros = {0};
     for (int64_t i = 0; i < count; i += STEP) {
         const char *data = at.data + i * width_of(format);
         prefetch_step(data, format);
@@ -60,14 +62,12 @@ INLINE Lanes run(const Segment *segment, int count, Format format, Mode mode, fl
             Floats x = decode(data, vector, format);
             take(&lanes, vector, x, LOAD(Floats, at.signs + i + vector * LANES), mode, setting);
             if (width_of(format) == 1) continue;
-            lanes.zeros = count_equal(lanes.zeros, x, (Floats){0});
+            zeros += zeros_in(x);
             lanes.checksum += checksum_of_vector(data, vector, at.column + i, format);
         }
     }
-    if (width_of(format) == 1) {
-        lanes.zeros = count_magnitude(at.data, count, 0, format);
-        lanes.checksum = checksum_of_bytes(at.data, count, at.column);
-    }
+    lanes.zeros = width_of(format) == 1 ? add_ints(count_magnitude(at.data, count, 0, format)) : total_of(zeros);
+    if (width_of(format) == 1) lanes.checksum = checksum_of_bytes(at.data, count, at.column);
     return lanes;
 }
 
@@ -78,7 +78,7 @@ INLINE void add_widened(double *totals, Floats floats, double factor) {
 
 /* `factor` turns what the loop added up into true values. */
 INLINE void add_fingerprint(const Segment *segment, Lanes *lanes, double factor, Totals *totals) {
-    ADD_TO(totals->zeros, lanes->zeros);
+    totals->stats.zeros += lanes->zeros;
     ADD_TO(totals->checksum, lanes->checksum * segment->row_weight);
     if (SKETCHES * LANES > BINS) lanes->sketch[0] += lanes->sketch[1];
     factor *= segment->row_sign;
@@ -113,7 +113,7 @@ INLINE bool try_plain(const Segment *segment, int count, Format format, Totals *
     Lanes lanes = run(segment, count, format, PLAIN, 1);
     if (format == E4M3FN && any(peaks(&lanes, format) > (float)limit_of(format))) return false;
     float squares = add_floats(lanes.squares[0] + lanes.squares[1]);
-    if (!(squares > 0x1p-81f && squares < INFINITY) && add_ints(lanes.zeros) != count) return false;
+    if (!(squares > 0x1p-81f && squares < INFINITY) && lanes.zeros != count) return false;
     add_all(segment, count, &lanes, format, 1, totals);
     return true;
 }
@@ -122,7 +122,7 @@ INLINE bool try_mask(const Segment *segment, int count, Format format, Totals *t
     double value = totals->mask_value;
     Lanes lanes = run(segment, count, format, MASK, totals->mask_value);
     int marked = add_ints(lanes.marked), finite = isinf(value) ? 0 : marked;
-    if (marked + add_ints(lanes.zeros) != count) return false;
+    if (marked + lanes.zeros != count) return false;
     Stats *stats = &totals->stats;
     if (marked < count) include_in_range(stats, 0);
     if (finite) {

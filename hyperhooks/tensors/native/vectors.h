@@ -2,11 +2,12 @@
  * and after this header the few operations that those extensions lack or compile badly:
  *
  *   lesser(a, b), greater(a, b)   b where a is a quiet NaN; lesser_doubles and greater_doubles likewise
- *   count_equal(counts, a, b)     counts, plus 1 where a == b
+ *   zeros_in(x), total_of(count)  a Count of the zeros, and a sum of Counts as an int; zeros_in_doubles likewise
  *   multiply_low(a, b)            the 64-bit products of the low halves of 64-bit lanes
  *   multiply_pairs(a, b)          the products of signed 16-bit lanes, added in pairs
  *   widen_bytes, widen_shorts     half a vector from memory, zero-extended to a whole one
  *   widen_halves                  the same for float16 to float32
+ *   load_widened(data)            half a vector of float32 from memory, as float64
  *   widen_floats(floats, half)    one half of a vector as float64. Through an address, GCC would keep the
  *                                 running sum in memory for the whole loop.
  */

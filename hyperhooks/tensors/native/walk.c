@@ -48,7 +48,6 @@ static Stats add_lanes(const Totals *totals) {
         stats.high = totals->high[lane] > stats.high ? totals->high[lane] : stats.high;
         stats.sum += totals->sum[lane];
         stats.squares += totals->squares[lane];
-        stats.zeros += totals->zeros[lane];
     }
     for (int lane = 0; lane < MAX_LANES / 2; lane++) stats.checksum += totals->checksum[lane];
     for (int bin = 0; bin < BINS; bin++) stats.sketch[bin] += totals->bins[bin] + totals->bins[BINS + bin];
@@ -58,9 +57,12 @@ static Stats add_lanes(const Totals *totals) {
 static Stats run_task(const Job *job, Reader *reader, int64_t position, int64_t end) {
     Totals totals = {.stats = NO_STATS, .mode = PLAIN, .scale = 1};
     for (int lane = 0; lane < MAX_LANES; lane++) totals.low[lane] = INFINITY, totals.high[lane] = -INFINITY;
+    int64_t step = job->plan->axes[0].step;
+    /* Asking the reader would add a twentieth to the time of a contiguous tensor. */
+    bool in_place = job->plan->memory_axes == 1 && step == width_of(job->plan->format);
     while (position < end) {
         Segment segment = segment_at(job, position, end);
-        segment.data = read_elements(reader, position, segment.count);
+        segment.data = in_place ? job->data + position * step : read_elements(reader, position, segment.count);
         job->path->scan(&segment, &totals);
         position += segment.count;
     }
