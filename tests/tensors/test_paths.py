@@ -70,8 +70,9 @@ def test_whole_rows_of_the_extreme_bytes(stats_of, check, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64], ids=str)
 @pytest.mark.parametrize("width", [16, 24, 192, 1008])
-def test_many_short_samples(stats_of, check, dtype, width):
-    tensor = torch.randn(70, width, generator=torch.Generator().manual_seed(0)).mul(9).to(dtype)
+@pytest.mark.parametrize("samples", [2, 70])
+def test_short_samples(stats_of, check, dtype, width, samples):
+    tensor = torch.randn(samples, width, generator=torch.Generator().manual_seed(0)).mul(9).to(dtype)
     check(stats_of(tensor, True), tensor, True)
 
 
@@ -81,6 +82,14 @@ def test_float64_with_odd_values_in_some_rows(stats_of, check):
         tensor[row, 5 * row :: 7] = odd
     check(stats_of(tensor), tensor)
     check(stats_of(tensor, True), tensor, True)
+
+
+@pytest.mark.parametrize("odd", [-2.0, 2.0, -0.0, math.inf, math.nan])
+def test_float64_with_one_odd_value_in_any_lane_of_a_later_row(stats_of, check, odd):
+    for lane in range(16):
+        tensor = torch.ones(3, 1024, dtype=torch.float64)
+        tensor[1, 32 + lane] = odd
+        check(stats_of(tensor), tensor)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)

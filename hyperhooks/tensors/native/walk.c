@@ -105,7 +105,7 @@ void measure(const Path *path, const char *data, const Plan *plan, bool per_samp
     /* Short samples would make short segments. All have the same signs, so one segment can span many. */
     float signs[3 * ROW] __attribute__((aligned(64)));
     if (job.period && job.period < ROW && job.period % BINS == 0) {
-        for (int64_t at = 0; at < ROW + job.period; at += job.period)
+        for (int64_t at = 0; at < smaller(job.count, ROW) + job.period; at += job.period)
             memcpy(signs + at, signs_of_row(mix(0)), job.period * sizeof *signs);
         job.repeated_signs = signs;
     }
