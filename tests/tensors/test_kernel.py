@@ -59,6 +59,36 @@ def test_transposed_tensors_are_read_in_bands(host_path, dtype, shape):
     assert measure(tensor, True)[1] == measure(tensor.contiguous(), True)[1]
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(("row_size", "row_bytes"), [(2049, 4200), (40_001, 296), (140_001, 136)])
+@pytest.mark.parametrize("host_path", ["avx512", "avx2", "portable"], indirect=True)
+def test_transposed_tensors_larger_than_the_cache_or_the_window(host_path, dtype, row_size, row_bytes):
+    generator = torch.Generator().manual_seed(0)
+    tensor = torch.randint(64, (row_size, row_bytes), generator=generator, dtype=torch.uint8).view(dtype).T
+    assert measure(tensor)[1] == measure(tensor.contiguous())[1]
+
+
+@needs_kernel
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+def test_nothing_is_read_before_or_after_a_tensor():
+    run_python("""
+        import ctypes, itertools, mmap, numpy
+        from hyperhooks.tensors import kernel, tensor_stats
+        size, page = 9 << 20, mmap.PAGESIZE
+        memory = numpy.frombuffer(mmap.mmap(-1, size + 2 * page), "u1")
+        memory[:] = 60
+        for fence in memory[:page], memory[-page:]:
+            assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(fence.ctypes.data), page, 0) == 0
+        for path, dtype in itertools.product(["avx512", "avx2", "portable"], ["u1", "f2", "f4", "f8"]):
+            kernel.native.use(path)
+            values = memory[page:-page].view(dtype)
+            for rows, columns in (1, 64), (17, 19), (65, 531), (len(values) // 1031, 1031):
+                for part in values[: rows * columns], values[-rows * columns :]:
+                    matrix = part.reshape(rows, columns)
+                    assert tensor_stats(matrix).max == tensor_stats(matrix.T).max == values[0]
+    """)
+
+
 @needs_kernel
 def test_indices_and_counts_past_32_bits():
     stats = Stats.unpack(*measure(torch.zeros(1024, dtype=torch.uint8).expand(2**22 + 1, 1024)))

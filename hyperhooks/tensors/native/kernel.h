@@ -14,7 +14,7 @@
 
 #include "formats.h"
 
-enum { ROW = 1024, BINS = 16, MAX_LANES = 16 };
+enum { ROW = 1024, BINS = 16, MAX_LANES = 16, CACHE_LINE = 64 };
 
 /* `PACKED` in records.py. */
 typedef struct {

@@ -4,7 +4,7 @@
 #include "kernel.h"
 
 /* A transposed tensor is read through a window, in bands of as many rows as lie in BAND_BYTES. */
-enum { BAND_BYTES = 256, SMALLEST_SIDE = 16, CACHE_LINE = 64, LARGEST_WINDOW_BYTES = 8 << 20 };
+enum { BAND_BYTES = 512, SMALLEST_SIDE = 16, LARGEST_WINDOW_BYTES = 8 << 20 };
 
 /* Elements that lie an equal number of bytes apart. */
 typedef struct { const char *data; int64_t count, step; } Run;
@@ -24,7 +24,9 @@ void open_reader(Reader *reader, const Path *path, const char *data, const Plan 
     reader->end = end;
     if (!is_transposed(plan)) return;
     int64_t width = width_of(plan->format), row_size = plan->axes[0].size;
-    reader->rows = smaller(smaller(BAND_BYTES / width, plan->axes[1].size), LARGEST_WINDOW_BYTES / width / row_size);
+    int64_t band = smaller(BAND_BYTES, LARGEST_WINDOW_BYTES / row_size);
+    if (band > CACHE_LINE) band -= band % CACHE_LINE; /* or two bands would each fetch the line between them */
+    reader->rows = smaller(band / width, plan->axes[1].size);
     /* Rows that lie a power of two apart push each other out of the cache. So the window has a gap wherever
      * a row and a segment end together. */
     for (reader->group = row_size; reader->group % ROW;) reader->group *= 2;

@@ -6,7 +6,7 @@
  *   zip(a, b, width, half)   in each line, the elements of the first or second halves of a and b, in turns
  */
 
-enum { LINE = 16, PARTS = BYTES / LINE };
+enum { LINE = 16, PARTS = BYTES / LINE, COLUMNS_AHEAD = 32, CACHED_BYTES = 8 << 20 };
 
 INLINE void transpose_squares(char *const *to, int64_t offset, const char *from, int64_t step, int width) {
     const int side = LINE / width;
@@ -24,11 +24,18 @@ INLINE void transpose_squares(char *const *to, int64_t offset, const char *from,
 INLINE bool transpose_band(char *const *to, const char *from, int64_t rows, Axis row, int width) {
     const int down = LINE / width, across = PARTS * down;
     if (rows < down || row.size < across) return false;
+    /* The processor does not foresee jumps from page to page. But prefetching only slows what is in the cache. */
+    bool large = row.size * row.step > CACHED_BYTES;
     for (int64_t next_column = 0; next_column < row.size; next_column += across) {
         int64_t column = smaller(next_column, row.size - across);
         const char *top = from + column * row.step;
-        for (int64_t first = 0; first < rows - down; first += down)
+        const char *ahead = from + smaller(column + COLUMNS_AHEAD, row.size - across) * row.step;
+        for (int64_t first = 0; first < rows - down; first += down) {
+            if (large && first * width % CACHE_LINE == 0)
+                UNROLLED for (int i = 0; i < across; i++)
+                    __builtin_prefetch(ahead + i * row.step + first * width, 0, 2);
             transpose_squares(to + first, column * width, top + first * width, row.step, width);
+        }
         transpose_squares(to + rows - down, column * width, top + (rows - down) * width, row.step, width);
     }
     return true;
