@@ -78,7 +78,7 @@ class Rows:
         for row in rows:
             if not chosen(row):
                 self.put(row)
-        return cells_of(filter(chosen, rows))
+        return cells_of(row for row in rows if chosen(row))
 
     def retract(self, first: int, last: int) -> None:
         """Drop what a call recorded, since it turned out not to be training."""
