@@ -12,8 +12,8 @@ from hyperhooks import load
 PRELUDE = """
 import atexit, json, os, random, signal, sys, time
 from recording import open_writer, row
-from hyperhooks.records import cells_of
 from hyperhooks.findings import Finding
+from hyperhooks.records import cells_of
 from hyperhooks.store import RawTensor, journal
 folder = sys.argv[1]
 """

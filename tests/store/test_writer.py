@@ -12,7 +12,7 @@ from recording import open_writer, record, row
 
 from hyperhooks import load
 from hyperhooks.findings import Check, Finding
-from hyperhooks.records import Stats, cells_of
+from hyperhooks.records import ROW_WIDTH, Stats, cells_of
 from hyperhooks.store import RawTensor, journal, paths, worker
 from hyperhooks.store import writer as writer_module
 from hyperhooks.store.writer import RunWriter, new_run_name
@@ -151,7 +151,7 @@ def test_a_slow_disk_holds_the_caller_back(tmp_path, monkeypatch):
     for step in range(20):
         writer.add_rows(cells_of([row(step=step)] * 60))
         assert writer.add_artifact(f"step-{step}", BYTES, {})
-        assert len(writer._waiting["stats"]) <= 100
+        assert len(writer._waiting["stats"]) <= 100 * ROW_WIDTH
         assert len(load(tmp_path).artifacts()) >= step - 1
     writer.close("finished")
     assert (len(load(tmp_path).stats()), len(load(tmp_path).artifacts())) == (1200, 20)
