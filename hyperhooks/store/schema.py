@@ -5,6 +5,8 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 import numpy as np
 import pyarrow as pa
 
@@ -56,6 +58,12 @@ MAX_GROUP_ROWS = 2**17
 """No journal batch or Parquet row group is larger."""
 
 
+@lru_cache(maxsize=64)
+def select(table: str, columns: tuple[str, ...]) -> pa.Schema:
+    """The schema of these columns of a table. Every rank's file is asked for the same ones."""
+    return pa.schema(map(SCHEMAS[table].field, dict.fromkeys(columns)))
+
+
 def plain(table: pa.Table) -> pa.Table:
     """`table` with strings in place of dictionaries."""
     return table.cast(pa.schema(f.with_type(pa.string()) if f.type == TEXT else f for f in table.schema))
@@ -88,7 +96,7 @@ def strings(texts: list[str]) -> pa.Array:
 
 def to_numpy(column: pa.ChunkedArray | pa.Array, null: float = 0, copy: bool = True) -> np.ndarray:
     """A column of numbers as one array, with `null` in its gaps. Without `copy` it may be Arrow's memory."""
-    dtype = np.dtype({"double": "float64"}.get(str(column.type), str(column.type)))
+    dtype = np.dtype(str(column.type))
     parts = []
     for chunk in filter(len, getattr(column, "chunks", [column])):
         values = np.frombuffer(chunk.buffers()[1], dtype, len(chunk), chunk.offset * dtype.itemsize)

@@ -6,6 +6,7 @@ import os
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -13,7 +14,7 @@ from hyperhooks.records import SKETCH_SIZE, UNPADDED_SIZE
 from hyperhooks.store import paths
 from hyperhooks.store.folder import Folder, content
 from hyperhooks.store.query import Query
-from hyperhooks.store.schema import MAX_GROUP_ROWS, SCHEMAS, SINCE_FORMAT_2, TEXT
+from hyperhooks.store.schema import MAX_GROUP_ROWS, SCHEMAS, SINCE_FORMAT_2, TEXT, is_valid, select, to_numpy
 
 _MAX_GROUP_BYTES = 2**30
 _KEPT_FILES = 8
@@ -22,6 +23,10 @@ _STREAM_START = b"\xff\xff\xff\xff"
 _NEVER_NULL = {"step", "rank", "root", "name", "kind", "micro", "call", "slot", "order"}
 _NEVER_NULL |= {"dtype", "shape", "numel", "layout"}
 _OWN_TO_A_RANK = {"rank", "min", "max", "mean", "norm", "checksum", "sketch", "value"}
+_PLACES = {table: {name: place for place, name in enumerate(full.names)} for table, full in SCHEMAS.items()}
+_TEXT_PLACES = {
+    table: [place for place, kind in enumerate(full.types) if kind == TEXT] for table, full in SCHEMAS.items()
+}
 
 
 class Segments:
@@ -31,7 +36,7 @@ class Segments:
         self._folder = folder
         self._step_ranges: dict[str, tuple[int, int]] = {}
         """The first and the last step of each sealed segment that has been opened."""
-        self._decoded: dict[str, dict[str, tuple[bytes, pa.ChunkedArray]]] = {}
+        self._decoded: dict[str, dict[str, tuple[tuple[bytes, ...], pa.ChunkedArray]]] = {}
         """By file name and column, the stored bytes that were last decoded, and their values."""
 
     def may_match(self, segment: str, query: Query) -> bool:
@@ -54,28 +59,25 @@ class Segments:
         if path.name not in self._decoded and len(self._decoded) >= _KEPT_FILES:
             self._decoded = {}
         known = self._decoded.setdefault(path.name, {})
+        names, places = schema.names, _PLACES[query.table]
         with pa.OSFile(os.fsencode(path)) as source:
-            metadata = pq.read_metadata(source)
-            groups = self._wanted_groups(segment, metadata, query)
+            file = pq.ParquetFile(
+                source,
+                read_dictionary=_TEXT_PLACES[query.table],
+                page_checksum_verification=segment + paths.SEALED_SUFFIX not in self._folder.verified,
+                pre_buffer=False,
+            )
+            groups, width = self._wanted_groups(segment, file.metadata, query), file.metadata.num_columns
             # Not from `metadata.schema`, whose reference cycle keeps every footer until the next collection.
-            present = SCHEMAS[query.table].names[: metadata.num_columns]
-            places = {column: present.index(column) for column in schema.names if column in present}
-            stored = _stored_bytes(source, list(groups.values()), places)
+            present = {column: places[column] for column in names if places[column] < width}
+            stored = _stored_bytes(source, list(groups.values()), present)
             earlier = {column: known.get(column, (None, None)) for column in stored}
             columns = {column: values for column, (data, values) in earlier.items() if data == stored[column]}
-            if new := pa.schema(field for field in schema if field.name not in columns):
-                names = [column for column in new.names if column in present]
-                file = pq.ParquetFile(
-                    source,
-                    metadata=metadata,
-                    read_dictionary=[column for column in names if new.field(column).type == TEXT],
-                    page_checksum_verification=segment + paths.SEALED_SUFFIX not in self._folder.verified,
-                    pre_buffer=False,
-                )
-                table = _checked(file.read_row_groups(list(groups), names, use_threads=False), new)
-                columns |= dict(zip(new.names, table.columns, strict=True))
-                known.update({name: (stored[name], columns[name]) for name in names if name in stored})
-        return pa.Table.from_arrays([columns[column] for column in schema.names], schema=schema)
+            if new := tuple(column for column in names if column not in columns):
+                table = file.read_row_groups(list(groups), new, use_threads=False)
+                columns |= zip(new, _checked(table, select(query.table, new)).columns, strict=True)
+                known.update({name: (stored[name], columns[name]) for name in new if name in stored})
+        return pa.Table.from_arrays([columns[column] for column in names], schema=schema)
 
     def _wanted_groups(
         self, segment: str, metadata: pq.FileMetaData, query: Query
@@ -93,24 +95,23 @@ def _step_range(group: pq.RowGroupMetaData) -> tuple[int, int]:
             f"a row group is over the limit of {MAX_GROUP_ROWS:,} rows or {_MAX_GROUP_BYTES:,} bytes"
         )
     steps = group.column(0).statistics
-    return (int(steps.min), int(steps.max)) if steps is not None and steps.has_min_max else _ANY_STEP
+    return (int(steps.min_raw), int(steps.max_raw)) if steps is not None and steps.has_min_max else _ANY_STEP
 
 
 def _stored_bytes(
     source: pa.OSFile, groups: list[pq.RowGroupMetaData], places: dict[str, int]
-) -> dict[str, bytes]:
-    """These columns as they lie in the file, except those that differ from rank to rank anyway."""
+) -> dict[str, tuple[bytes, ...]]:
+    """These columns as they lie in each group, except those that differ from rank to rank anyway."""
     shared = {column: place for column, place in places.items() if column not in _OWN_TO_A_RANK}
-    pieces: dict[str, list[bytes]] = {}
+    size, pieces = source.size(), []
     for group in groups if shared else ():
         chunks = list(map(group.column, shared.values()))
         starts = [chunk.dictionary_page_offset or chunk.data_page_offset for chunk in chunks]
         ends = [start + chunk.total_compressed_size for start, chunk in zip(starts, chunks, strict=True)]
         first = min(starts)
-        data = source.read_at(min(max(ends), source.size()) - first, first)
-        for column, start, end in zip(shared, starts, ends, strict=True):
-            pieces.setdefault(column, []).append(data[start - first : end - first])
-    return {column: b"".join(found) for column, found in pieces.items()}
+        data = source.read_at(min(max(ends), size) - first, first)
+        pieces.append([data[start - first : end - first] for start, end in zip(starts, ends, strict=True)])
+    return dict(zip(shared, zip(*pieces, strict=True), strict=False))
 
 
 def _read_journal(folder: Folder, name: str, query: Query, schema: pa.Schema, path: Path) -> pa.Table:
@@ -162,6 +163,8 @@ def _checked(table: pa.Table, schema: pa.Schema) -> pa.Table:
 
 
 def _all_have_length(lists: pa.ChunkedArray, size: int) -> bool:
-    import pyarrow.compute as pc  # not for series; see `tables.matching`
-
-    return set(pc.min_max(pc.list_value_length(lists)).as_py().values()) <= {size, None}
+    return all(
+        ((np.diff(to_numpy(chunk.offsets, copy=False)) == size) | ~is_valid(chunk)).all()
+        for chunk in lists.chunks
+        if chunk.null_count < len(chunk)
+    )

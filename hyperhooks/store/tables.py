@@ -14,7 +14,7 @@ import pyarrow as pa
 from hyperhooks.files import InputError, suggestion
 from hyperhooks.store.folder import Folder
 from hyperhooks.store.query import Query
-from hyperhooks.store.schema import SCHEMAS, numbers, plain, strings, to_numpy
+from hyperhooks.store.schema import SCHEMAS, numbers, plain, select, strings, to_numpy
 from hyperhooks.store.segments import Segments
 
 Result = TypeVar("Result")
@@ -32,12 +32,13 @@ class Tables:
     def read(self, segments: Sequence[str], query: Query, encoded: bool = True) -> pa.Table:
         """The rows that `query` asks for, segment after segment."""
         schema = schema_of(query)
+        names = schema.names
         filters = ["step"] if query.kinds is None else ["step", "kind"]
-        needed = schema_of(replace(query, columns=[*schema.names, *filters]))
+        needed = select(query.table, (*names, *filters))
 
         def rows_of(segment: str) -> pa.Table | None:
             table = self._segments.read(segment, query, needed)
-            return None if table is None else matching(table, query).select(schema.names)
+            return None if table is None else matching(table, query).select(names)
 
         wanted = [segment for segment in segments if self._segments.may_match(segment, query)]
         parts = [table for table in _each(rows_of, wanted) if table is not None and len(table)]
@@ -67,7 +68,7 @@ class Tables:
 def schema_of(query: Query) -> pa.Schema:
     full = SCHEMAS[query.table]
     try:
-        return full if query.columns is None else pa.schema(map(full.field, dict.fromkeys(query.columns)))
+        return full if query.columns is None else select(query.table, tuple(query.columns))
     except KeyError:
         name = next(name for name in query.columns or () if name not in full.names)
         raise InputError(f"There is no column '{name}'. {suggestion(name, full.names)}") from None

@@ -35,7 +35,7 @@ def full_run(tmp_path):
     unsealed = journal.Journal(writer._files, "stats", 1, 2)
     unsealed._segment = 1
     for step in (3, 4):
-        unsealed.append([row(step=step)])
+        unsealed.append(list(row(step=step)))
     writer._write_progress()
     return writer.path
 
@@ -208,9 +208,11 @@ def test_a_segment_is_not_opened_again_for_steps_that_it_lacks(tmp_path, monkeyp
         writer.add_rows(cells_of([row(step=step)]))
         writer.flush()
     writer.close()
-    run, opened, read_metadata = load(tmp_path), [], pq.read_metadata
+    run, opened, parse = load(tmp_path), [], pq.ParquetFile
     assert run.stat_steps() == [0, 1, 2, 3]
-    monkeypatch.setattr(pq, "read_metadata", lambda source: opened.append(source) or read_metadata(source))
+    monkeypatch.setattr(
+        pq, "ParquetFile", lambda source, **how: opened.append(source) or parse(source, **how)
+    )
     assert [run.stats(step)["step"].to_pylist() for step in range(5)] == [[0], [1], [2], [3], []]
     assert len(opened) == 4
 

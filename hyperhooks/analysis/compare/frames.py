@@ -64,12 +64,15 @@ class Frame:
             return self._columns[key]
         return Frame({name: column[key] for name, column in self._columns.items()})
 
-    def __setitem__(self, key: Any, value: Any) -> None:
-        if isinstance(key, str):
-            self._columns[key][:] = value
-        else:
-            for name, column in self._columns.items():
-                column[key] = value[name]
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._columns[name][:] = value
+
+    def take_from(self, other: Frame, rows: np.ndarray) -> None:
+        """Overwrite these rows. Ranks share most columns, and those need neither a copy nor a change."""
+        for name, column in self._columns.items():
+            if column is not other[name]:
+                self._columns[name] = own = column if column.flags.writeable else column.copy()
+                own[rows] = other[name][rows]
 
     def copy(self) -> Frame:
         return Frame({name: column.copy() for name, column in self._columns.items()})

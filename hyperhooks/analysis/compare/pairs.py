@@ -126,7 +126,7 @@ class WorstRanks:
     """Keeps for each tensor the rank on which two runs are furthest apart. Ties go to the first."""
 
     def __init__(self, pairs: Pairs) -> None:
-        self._pairs = Pairs(*(frame.copy() for frame in pairs))
+        self._pairs = pairs
         self._scores = self._score(pairs)
         self._pending: list[Pairs] = []
 
@@ -135,7 +135,9 @@ class WorstRanks:
         if _same_places(mine.a, pairs.a):
             scores = self._score(pairs)
             worse = np.flatnonzero(scores > self._scores)
-            mine.a[worse], mine.b[worse], self._scores[worse] = pairs.a[worse], pairs.b[worse], scores[worse]
+            mine.a.take_from(pairs.a, worse)
+            mine.b.take_from(pairs.b, worse)
+            self._scores[worse] = scores[worse]
             pairs = pairs._replace(a=pairs.a[:0], b=pairs.b[:0])
         if any(map(len, pairs)):
             self._pending.append(pairs)
