@@ -6,15 +6,17 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from hyperhooks.records import PACKED
 from hyperhooks.tensors.measure import measure
 from hyperhooks.tensors.transfer import Fetch, Pending
-from hyperhooks.tensors.unwrap import is_lazy
+from hyperhooks.tensors.unwrap import PLAIN_TYPES, is_lazy, readable, unobserved
 
 # A cast to bfloat16 moves a value by at most 0.4%.
 _ROUNDING = 0.01
+_SAMPLE_SIZE = 16
 
 
 class Fingerprint(NamedTuple):
@@ -65,6 +67,20 @@ def fingerprints_of(tensors: Iterable[Tensor | None]) -> list[Fingerprint | None
             Fingerprint(checksum, info.numel, info.dtype, math.sqrt(squares), total, constant, tuple(sketch))
         )
     return fingerprints
+
+
+def _sample(tensor: Tensor | None) -> Tensor | None:
+    values = readable(tensor) if tensor is not None and type(tensor) in PLAIN_TYPES else None
+    if values is None or values.is_sparse or not values.is_floating_point() or values.element_size() < 2:
+        return None
+    return values.reshape(-1)[:: values.numel() // _SAMPLE_SIZE + 1].to(torch.float32, copy=True)
+
+
+def sample_checksums(tensors: Iterable[Tensor | None]) -> list[int | None]:
+    """Of a few values each, the same after a cast to a wider dtype. Most of a mapped file stays unread."""
+    with unobserved():
+        samples = list(map(_sample, tensors))
+    return [item and item.checksum for item in fingerprints_of(samples)]
 
 
 def joint_checksum(fingerprints: Iterable[Fingerprint | None]) -> int:

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from hyperhooks.events.optimizers import held_by
 from hyperhooks.events.state import Contents
 from hyperhooks.hooks.state.snapshots import moments_of
+from hyperhooks.tensors.fingerprints import sample_checksums
 
 _STEP_KEY = re.compile(r"(^|[._])(steps?|iter|iteration|iter_num|updates|num_updates)$")
 
@@ -51,6 +52,8 @@ class Loads:
     step: int = 0
     """What a file gives as its step, going by its keys. It may number steps, but must grade no finding."""
     scaler: bool = False
+    samples: set[int] = field(default_factory=set)
+    """Of the files' weights, to know those that a script copies in by hand."""
     optimizers: list[OptimizerLoad] = field(default_factory=list)
 
     def note_file(self, path: str | None, contents: Contents, in_place: bool) -> None:
@@ -58,6 +61,8 @@ class Loads:
         self.paths = [*self.paths[-7:], path] if path else self.paths
         self.moments |= any(entry.key.rpartition(".")[2] != "step" for entry in contents.moments)
         self.optimizer_in_place |= in_place and contents.optimizers > 0
+        if contents.moments or any(entry.key.endswith("weight") for entry in contents.weights):
+            self.samples.update(filter(None, sample_checksums(entry.tensor for entry in contents.weights)))
         for key, value in contents.numbers.items():
             self.scaler |= key.endswith("growth_factor")
             if type(value) is int and key.endswith("last_epoch"):

@@ -30,6 +30,7 @@ from hyperhooks.hooks.state.saves import Earlier, Saves
 from hyperhooks.hooks.state.schedulers import Schedulers
 from hyperhooks.hooks.state.slots import Slot, slots_in
 from hyperhooks.hooks.state.snapshots import OptimizerState, Snapshot, moments_of, rates_of, read_optimizer
+from hyperhooks.tensors.fingerprints import sample_checksums
 from hyperhooks.tensors.unwrap import is_distributed
 
 _MOST_RESUMES = 16
@@ -201,11 +202,15 @@ class ResumeHook(Hook):
         for parameter, tensor in zip(own.state.parameters, tensors, strict=False):
             parameter.name = names.get(id(tensor), parameter.name)
         if loads.read and not loads.optimizer_in_place:
-            own.never_loaded = {
-                param.name
+            missed = {
+                param.name: param.tensor
                 for param in event.parameters
                 if (owner := param.owner()) is not None and Slot.of(owner, param.key) not in self._loaded
             }
+            own.never_loaded = set(missed)
+            if loads.samples:
+                samples = zip(missed, sample_checksums(missed.values()), strict=True)
+                own.copied_in = [name for name, sample in samples if sample in loads.samples]
 
     def on_after_update(self, event: Event, context: Context) -> None:
         for own in self._resumption.optimizers if self._resumption else ():

@@ -56,6 +56,8 @@ class Resumed:
     updated: bool = False
     keeps_moments: bool = False
     never_loaded: Collection[str] = ()
+    copied_in: Collection[str] = ()
+    """Those of `never_loaded` that have a file's values all the same."""
     roots: Collection[Root] = ()
     """The models that it trains."""
     has_unseen_scheduler: bool = False
@@ -208,8 +210,9 @@ class Resumption:
         pairs = restored.pair_up(own.state, own.saved) if own.saved else []
         # Where this launch saved only some of the weights, that is the fault, and it has its own finding.
         partial = self.origin and not self.origin.run and len(own.never_loaded) < len(pairs)
+        left_out = () if partial else set(own.never_loaded).difference(own.copied_in)
         found = {
-            "weights": restored.weights(pairs, () if partial else own.never_loaded),
+            "weights": restored.weights(pairs, left_out),
             "moments": self._moments(own, [parameter.name for parameter in own.state.parameters]),
             "schedule": self._schedule(own),
             "data": self._data(),

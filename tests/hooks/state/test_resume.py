@@ -126,6 +126,26 @@ def weights_shrunk_after_the_load(folder):
     go_on(model, optimizer, scheduler)
 
 
+def copy_by_hand(folder, change):
+    state = torch.load(folder / "last.pt")
+    torch.save({name: change(value) for name, value in state.pop("model").items()}, folder / "weights.pt")
+    torch.save(state, folder / "last.pt")
+    model, optimizer, scheduler = resume(folder, "optimizer scheduler")
+    for name, value in torch.load(folder / "weights.pt").items():
+        model.get_parameter(name).data.copy_(value)
+    go_on(model, optimizer, scheduler)
+
+
+@healthy
+def cast_weights_copied_by_hand(folder):
+    copy_by_hand(folder, torch.Tensor.bfloat16)
+
+
+@healthy
+def averaged_weights_copied_by_hand(folder):
+    copy_by_hand(folder, lambda value: value * 0.99)
+
+
 @healthy
 def new_head_in_a_group_of_its_own(folder):
     model, optimizer, _ = resume(folder)
