@@ -263,11 +263,11 @@ class Calls:
         module, visit.module = visit.module, None  # the graph keeps this visit, and must not keep the model
         if visit.announced:
             root, name, step = visit.root, visit.name, self._run.step
-            self._runtime.emit(
-                ModuleReturn(
+            if self._subscribers[ModuleReturn.handler, visit.mode]:
+                event = ModuleReturn(
                     step, visit.micro, visit.mode, root, name, module, visit.count, visit.parent, output
                 )
-            )
+                self._runtime.emit(event)
             if self._wants_gradients and self._run.recomputation is None:
                 self.gradients.listen(visit, output, step)
         if call is not None:

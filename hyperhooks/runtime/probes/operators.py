@@ -40,9 +40,9 @@ if TYPE_CHECKING:
 # Their results are not values yet, or not at all.
 _SILENT_NAMESPACES = (*COLLECTIVE_NAMESPACES, "profiler", "prim", "fsdp")
 _MOST_NODES = 1_000_000
+_MOST_KNOWN_SITES = 100_000
 _NO_LINES = Lines()
 _is_grad_enabled = torch.is_grad_enabled
-_new = tuple.__new__  # a third of the cost of calling a named tuple's class
 
 
 class _Traits(NamedTuple):
@@ -91,6 +91,8 @@ class OperatorWatcher(PassiveMode):
         self._sites: dict[int, Site] = {}
         self._recomputed_sites: dict[int, Site] = {}
         self._recomputing_task = -1
+        self._known_sites: dict[tuple[Any, ...], Site] = {}
+        """New ones on every step would bring on the garbage collector's full collections."""
 
     def listen(self, mode: Mode | None) -> None:
         self.mode, self._for_replay = mode, mode is Mode.REPLAY
@@ -104,6 +106,8 @@ class OperatorWatcher(PassiveMode):
         self._recomputing_task = -1
         if everything or len(self._sites) > _MOST_NODES:
             self._sites.clear()
+        if len(self._known_sites) > _MOST_KNOWN_SITES:
+            self._known_sites.clear()
 
     @never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -178,7 +182,9 @@ class OperatorWatcher(PassiveMode):
             module = LOSS_CODE if around is None else around.module
         if self.root is None:
             return None
-        site = _new(Site, (self.root, module, operator, calling_lines() if self._lines else _NO_LINES))
+        fields = self.root, module, operator, calling_lines() if self._lines else _NO_LINES
+        if (site := self._known_sites.get(fields)) is None:
+            site = self._known_sites[fields] = Site(*fields)
         # Autograd has made this operator's node already. Later operators that make none must not claim it.
         sites.setdefault(next_node_number() - 1, site)
         return site
