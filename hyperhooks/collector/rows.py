@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, count
 from typing import TYPE_CHECKING, Any
 
-from hyperhooks.records import ROW_WIDTH, Cells, Row, RowKey, Unpadded, cells_of, column
+from hyperhooks.records import ROW_WIDTH, Cells, Row, RowKey, Unpadded, column
 
 if TYPE_CHECKING:
     from hyperhooks.collector.batches import Batches
@@ -51,12 +51,12 @@ class Rows:
         self._write = write
         self._in_flight: deque[tuple[Cells, Any]] = deque()
 
-    def row_at(self, start: int) -> Row:
+    def _row_at(self, start: int) -> Row:
         return Row(*self.cells[start : start + ROW_WIDTH])
 
     def get(self, key: Sequence[Any]) -> Row | None:
         start = self.starts.get(hash(key))
-        return row if start is not None and (row := self.row_at(start))[_KEY] == key else None
+        return row if start is not None and (row := self._row_at(start))[_KEY] == key else None
 
     def put(self, row: Sequence[Any]) -> None:
         """Add a row, in place of any earlier one with its key."""
@@ -72,17 +72,23 @@ class Rows:
         self.starts.update(zip(hashes, count(len(self.cells), ROW_WIDTH)))
         self.cells += cells
 
-    def take_out(self, chosen: Callable[[Row], bool]) -> Cells:
-        rows = list(map(self.row_at, range(0, len(self.cells), ROW_WIDTH)))
+    def clear(self) -> None:
         self.cells, self.starts = [], {}
+
+    def _take_out(self, chosen: Callable[[Row], bool]) -> Cells:
+        rows = list(map(self._row_at, range(0, len(self.cells), ROW_WIDTH)))
+        self.clear()
+        taken: Cells = []
         for row in rows:
-            if not chosen(row):
+            if chosen(row):
+                taken += row
+            else:
                 self.put(row)
-        return cells_of(row for row in rows if chosen(row))
+        return taken
 
     def retract(self, first: int, last: int) -> None:
         """Drop what a call recorded, since it turned out not to be training."""
-        self.take_out(lambda row: row.kind != "param" and first <= row.order < last)
+        self._take_out(lambda row: row.kind != "param" and first <= row.order < last)
 
     def flush_if_full(self) -> None:
         if len(self.starts) > _MOST_HELD:
@@ -92,9 +98,9 @@ class Rows:
         """Pass rows on. Gradients stay unless `everything`, since a later micro-batch replaces them."""
         if cells := self.cells:
             if everything or "grad" not in cells[_KIND]:
-                self.cells, self.starts = [], {}
+                self.clear()
             else:
-                cells = self.take_out(lambda row: row.kind != "grad")
+                cells = self._take_out(lambda row: row.kind != "grad")
             self._send(cells)
             self.may_be_pending &= bool(self.cells)
         while self._in_flight:

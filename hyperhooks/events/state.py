@@ -54,6 +54,11 @@ class Contents:
     complete: bool = True
     """False if it was too large to go through."""
 
+    @property
+    def has_model(self) -> bool:
+        """Going by its keys. A dataset's samples are saved tensors too."""
+        return any(entry.key.endswith("weight") for entry in self.weights)
+
 
 @dataclass(slots=True)
 class StateSaved(Event):

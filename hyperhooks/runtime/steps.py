@@ -240,5 +240,4 @@ class Steps:
         elif self._run.micro:
             self._updates.deliver_leftovers()
         elif not self._has_work and self._run.steps:
-            # A last validation with grad on opened this step.
-            self._runtime.collector.rows.take_out(lambda row: True)
+            self._runtime.collector.rows.clear()  # a last validation with grad on opened this step

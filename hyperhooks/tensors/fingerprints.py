@@ -70,6 +70,7 @@ def fingerprints_of(tensors: Iterable[Tensor | None]) -> list[Fingerprint | None
 
 
 def _sample(tensor: Tensor | None) -> Tensor | None:
+    """Not `samples.sample`, whose places depend on the layout: a file's may differ from the model's."""
     values = readable(tensor) if tensor is not None and type(tensor) in PLAIN_TYPES else None
     if values is None or values.is_sparse or not values.is_floating_point() or values.element_size() < 2:
         return None

@@ -61,7 +61,7 @@ class Loads:
         self.paths = [*self.paths[-7:], path] if path else self.paths
         self.moments |= any(entry.key.rpartition(".")[2] != "step" for entry in contents.moments)
         self.optimizer_in_place |= in_place and contents.optimizers > 0
-        if contents.moments or any(entry.key.endswith("weight") for entry in contents.weights):
+        if contents.moments or contents.has_model:
             self.samples.update(filter(None, sample_checksums(entry.tensor for entry in contents.weights)))
         for key, value in contents.numbers.items():
             self.scaler |= key.endswith("growth_factor")

@@ -110,8 +110,9 @@ class NotLoadedHook(Hook):
         self._searches = 0
 
     def on_state_read(self, event: StateRead, context: Context) -> None:
-        entries = event.contents().weights
-        if any(entry.key.endswith("weight") for entry in entries):
+        contents = event.contents()
+        if contents.has_model:
+            entries = contents.weights
             self._file = {entry.key: entry.shape for entry in entries}
             self._filled = {0, *(_address(entry.tensor) for entry in entries)}
 
