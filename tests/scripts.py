@@ -33,6 +33,20 @@ _forks.set_forkserver_preload(
     ]
 )
 
+# A forked rank frees its script's variables right after the last collective. If DDP then holds the last
+# reference to the group, it waits for gloo's threads with the GIL held, while they wait for the GIL.
+_TORCHRUN_THAT_KEEPS_GROUPS = """
+import torch.distributed as dist
+from torch.distributed.run import main
+
+def keep_and_destroy(group=None):
+    kept.extend(dist.distributed_c10d._world.pg_map)
+    destroy(group)
+
+kept, destroy, dist.destroy_process_group = [], dist.destroy_process_group, keep_and_destroy
+main()
+"""
+
 
 @dataclass
 class Outcome:
@@ -138,7 +152,5 @@ def run_ranks(ranks, *arguments, forked=False, **options):
     launch = f"--nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {free_port()}".split()
     if not forked:
         return run_python("-m", "torch.distributed.run", *launch, *arguments, **options)
-    torchrun = write_script(
-        options["folder"], "from torch.distributed.run import main; main()", "torchrun.py"
-    )
+    torchrun = write_script(options["folder"], _TORCHRUN_THAT_KEEPS_GROUPS, "torchrun.py")
     return run_script(torchrun, *launch, "--run-path", "--start-method=fork", *arguments, **options)

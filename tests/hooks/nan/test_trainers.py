@@ -85,6 +85,7 @@ def train(rank, port):
         optimizer.zero_grad()
         model(x[rows], floor[rows], y[rows])["loss"].backward()
         optimizer.step()
+    del model  # torch can deadlock where DDP outlives its group
     dist.destroy_process_group()
 
 torch.multiprocessing.start_processes(train, (sys.argv[1],), 2, start_method="fork")

@@ -123,9 +123,9 @@ def test_a_stalled_tracker_holds_up_neither_a_step_nor_the_end(capsys, monkeypat
             callers.add(threading.current_thread())
             released.wait(60)
 
-    _writer = Stalled("board")
-    _, run = train(30, [Reports(0)])
-    released.set()
+    with Stalled("board") as _writer:
+        _, run = train(30, [Reports(0)])
+        released.set()
     assert threading.main_thread() not in callers
     assert hyperhooks.load(run.path).steps == 30
     assert capsys.readouterr().err.count("the tracker tensorboard did not answer") == 1
@@ -136,8 +136,8 @@ def test_a_failing_tracker_is_named_once(capsys):
         def add_scalar(self, *arguments):
             raise ValueError("the quota is used up")
 
-    _writer = Failing("board")
-    _, run = train(30, [Reports(0)])
+    with Failing("board") as _writer:
+        _, run = train(30, [Reports(0)])
     assert hyperhooks.load(run.path).steps == 30
     assert capsys.readouterr().err.count("the tracker tensorboard failed (ValueError: the quota") == 1
 
@@ -149,10 +149,9 @@ def test_a_finding_is_sent_while_training_goes_on():
         def add_text(self, *arguments):
             sent.set()
 
-    _writer = Watched("board")
     model = toys.mlp()
     optimizer = toys.sgd(model)
-    with hyperhooks.attach(model, optimizer, [Reports(0)]):
+    with Watched("board") as _writer, hyperhooks.attach(model, optimizer, [Reports(0)]):
         toys.train(model, optimizer)
         assert sent.wait(60)
 
