@@ -26,7 +26,7 @@ import pyarrow as pa
 from hyperhooks.analysis.merge import KEY
 from hyperhooks.findings import Check, Code, Severity, Status
 from hyperhooks.records import PACKED, SKETCH_SIZE, Layout, Row, TensorInfo, cells_of
-from hyperhooks.store import journal, schema
+from hyperhooks.store import schema
 from hyperhooks.store.encoding import encode_stats
 from hyperhooks.store.writer import RunWriter, new_run_name
 
@@ -83,8 +83,7 @@ def write_run(folder: Path, ranks: int, steps: int, twin: bool) -> Path:
                 writer.add_series(step, series, random.random())
         writer.set_progress(steps, "forward" if rank == ranks // 3 else "backward", steps)
         table = _of_rank(template, rank, random, twin, faulty=twin and rank == 2 * ranks // 3)
-        data = journal.to_parquet(table, journal.group_rows(ranks))
-        writer._files.write_once("stats-00000.parquet", [data])
+        writer._journals["stats"].write_sealed("stats-00000.parquet", table)
         writer.close("interrupted")
     return folder / name
 

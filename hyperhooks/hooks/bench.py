@@ -55,8 +55,10 @@ class BenchHook(OperatorDumpHook):
 
     def on_step_start(self, event: StepStart, context: Context) -> None:
         super().on_step_start(event, context)
+        if self._active and not self._reference.load(event.step, context.run.rank):
+            self._active = False
+            context.withdraw(f"the reference's statistics of step {event.step:,} are damaged")
         if self._active:
-            self._reference.load(event.step, context.run.rank)
             held = self._reference.held
             allowed = chosen_kinds(
                 self.settings.model_copy(update={"inputs": self.settings.inputs is not False})

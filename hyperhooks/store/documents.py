@@ -39,6 +39,8 @@ class Listed(NamedTuple):
     file: str
     size: int | None
     crc32: int | None
+    steps: list[int] | None
+    """Of a sealed segment of statistics."""
 
 
 def loads(text: bytes) -> Any:
@@ -100,7 +102,9 @@ def parse_lengths(progress: Any) -> dict[str, int]:
 
 
 def parse_listed(data: Any) -> Listed:
-    listed = Listed(**_typed(data, file=str, size=int | None, crc32=int | None))
+    listed = Listed(**_typed(data, file=str, size=int | None, crc32=int | None, steps=list | None))
+    if not all(type(step) is int and abs(step) < 2**63 for step in listed.steps or ()):
+        raise ValueError("'steps' holds something other than steps")
     _file_of_a_rank(listed.file)
     return listed
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import stat
+import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ from hyperhooks.store.documents import Listed, Progress
 Parsed = TypeVar("Parsed")
 
 MAX_BYTES = 128 * 2**20
+_ONE_PIECE_BYTES = 8 * 2**20
 _CLOSED = ("finished", "failed", "interrupted")
 _PROGRESS_READS = 3
 """It is rewritten in place, so a read may be torn."""
@@ -165,24 +167,34 @@ class Folder:
             self._listings[home] = {f"{home}/{entry.file}": entry for entry in entries}
         return self._listings[home]
 
+    def listed(self, name: str) -> Listed | None:
+        return self.listing(name).get(name) if self.has_checksums(name) else None
+
     def read_whole(self, name: str, parse: Callable[[Path], Parsed]) -> Parsed | None:
         """As `read`, for a file that is written once, and has its checksum in the listing."""
 
         def checked(path: Path) -> Parsed:
-            listed = self.listing(name).get(name) if self.has_checksums(name) else None
-            if listed is not None and name not in self.verified:
-                if (size := path.stat().st_size) < (listed.size or 0):
-                    raise ValueError(checksums.cut_short(size, listed.size or 0))
-                if size != listed.size or checksums.of_file(path) != listed.crc32:
-                    raise ValueError(checksums.CHANGED)
-                self.verified.add(name)
+            self.verify(name, path)
             return parse(path)
 
         return self.read(name, checked)
 
+    def verify(self, name: str, path: Path) -> bytes | None:
+        """Raises unless a file is as listed. Gives its bytes if this has read them in one piece."""
+        listed = self.listed(name)
+        if listed is None or name in self.verified:
+            return None
+        if (size := path.stat().st_size) < (listed.size or 0):
+            raise ValueError(checksums.cut_short(size, listed.size or 0))
+        data = path.read_bytes() if size <= _ONE_PIECE_BYTES else None
+        if size != listed.size or (zlib.crc32(data) if data else checksums.of_file(path)) != listed.crc32:
+            raise ValueError(checksums.CHANGED)
+        self.verified.add(name)
+        return data
+
     def batches(self, name: str, journal: bytes) -> list[tuple[int, int]]:
         """Where a journal's sound batches start and end."""
-        listed = self.listing(name).get(name)
+        listed = self.listed(name)
         least = max(self.lengths.get(name, 0), (listed and listed.size) or 0)
         spans, damage = checksums.sound_batches(journal, least)
         if damage:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -14,7 +13,7 @@ from hyperhooks.records import Cells
 from hyperhooks.store import checksums, paths
 from hyperhooks.store.encoding import encode_series, encode_stats
 from hyperhooks.store.rank_files import RankFiles
-from hyperhooks.store.schema import MAX_GROUP_ROWS, SCHEMAS, TEXT, to_numpy
+from hyperhooks.store.schema import MAX_GROUP_ROWS, SCHEMAS, TEXT, stretches
 
 _ENCODERS: dict[str, Callable[[Cells, int], pa.RecordBatch]] = {
     "stats": encode_stats,
@@ -75,12 +74,16 @@ class Journal:
             return  # a new checksum would vouch for it
         options = pa.ipc.IpcReadOptions(use_threads=False)
         table = pa.ipc.open_stream(data, options=options, memory_pool=_MEMORY).read_all()
-        sealed = journal.with_suffix(paths.SEALED_SUFFIX).name
-        self._files.write_once(sealed, [to_parquet(table, self._group_rows)], durable=True)
+        self.write_sealed(journal.with_suffix(paths.SEALED_SUFFIX).name, table)
         journal.unlink()
 
+    def write_sealed(self, name: str, table: pa.Table) -> None:
+        # Series have a few rows on every step, so a list of their steps would be as large as they are.
+        facts = {"steps": sorted({step for step, _, _ in stretches(table)})} if self._table == "stats" else {}
+        self._files.write_once(name, [_to_parquet(table, self._group_rows)], durable=True, **facts)
 
-def to_parquet(table: pa.Table, least_rows: int) -> memoryview:
+
+def _to_parquet(table: pa.Table, least_rows: int) -> memoryview:
     # Into memory: in a forked child, a ParquetWriter's finalizer would write to the parent's file.
     sink = pa.BufferOutputStream(_MEMORY)
     with pq.ParquetWriter(sink, table.schema, **_parquet_options(table.schema)) as writer:
@@ -105,9 +108,8 @@ def _parquet_options(schema: pa.Schema) -> dict[str, Any]:
 
 def _row_groups(table: pa.Table, least_rows: int) -> Iterator[pa.Table]:
     """Slices that end where a step does."""
-    steps = to_numpy(table["step"])
     start = 0
-    for end in (np.flatnonzero(np.diff(steps)) + 1).tolist():
+    for _, end, _ in stretches(table):
         if end - start >= least_rows:
             yield table.slice(start, end - start)
             start = end

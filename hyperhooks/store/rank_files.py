@@ -46,13 +46,13 @@ class RankFiles:
             self._documents.add(name)
             self._list(name)
 
-    def write_once(self, name: str, parts: Sequence[memoryview], durable: bool = False) -> None:
+    def write_once(self, name: str, parts: Sequence[memoryview], durable: bool = False, **facts: Any) -> None:
         paths.publish(self.home / name, parts, durable)
         crc = 0
         for part in parts:
             crc = zlib.crc32(part, crc)
-        self._list(name, size=sum(part.nbytes for part in parts), crc32=crc)
+        self._list(name, size=sum(part.nbytes for part in parts), crc32=crc, **facts)
 
-    def _list(self, name: str, **facts: int) -> None:
+    def _list(self, name: str, **facts: Any) -> None:
         with self._lock:  # appends from two threads could overlap on a network file system
             self.append(paths.CONTENTS, json_line({"file": name, **facts}))

@@ -144,7 +144,7 @@ class Run:
 
     def stat_steps(self, ranks: Numbers = None, kinds: Names = None) -> list[int]:
         """The steps that have statistics, in order."""
-        return sorted(self._tables.rows_per_step(self._segments("stats", ranks), Query.of_stats(kinds=kinds)))
+        return self._tables.steps(self._segments("stats", ranks), kinds)
 
     def iter_stats(
         self, steps: Numbers = None, ranks: Numbers = None, kinds: Names = None, columns: Names = None

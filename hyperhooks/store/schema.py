@@ -110,6 +110,16 @@ def is_valid(column: pa.ChunkedArray | pa.Array) -> np.ndarray:
     )
 
 
+def stretches(rows: pa.Table | pa.RecordBatch) -> list[tuple[int, int, int]]:
+    """The step, the first row and the length of each stretch of rows that have one step."""
+    if not len(rows):
+        return []
+    steps = to_numpy(rows["step"], copy=False)
+    starts = [0, *(np.flatnonzero(steps[1:] != steps[:-1]) + 1).tolist()]
+    ends = [*starts[1:], len(steps)]
+    return [(int(steps[start]), start, end - start) for start, end in zip(starts, ends, strict=True)]
+
+
 def _offsets(lengths: np.ndarray) -> pa.Buffer:
     offsets = np.zeros(len(lengths) + 1, np.int32)
     np.cumsum(lengths, out=offsets[1:])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -39,14 +40,23 @@ class Segments:
         self._decoded: dict[str, dict[str, tuple[tuple[bytes, ...], pa.ChunkedArray]]] = {}
         """By file name and column, the stored bytes that were last decoded, and their values."""
 
-    def may_match(self, segment: str, query: Query) -> bool:
-        """False if it is known to have none of the steps, so that it need not be opened again."""
-        return segment not in self._step_ranges or query.wants_steps(*self._step_ranges[segment])
+    def listed_steps(self, segment: str) -> list[int] | None:
+        listed = self._folder.listed(segment + paths.SEALED_SUFFIX)
+        return None if listed is None else listed.steps
+
+    def asked_of(self, segment: str, query: Query) -> Query | None:
+        """None if it is known to have none of the steps, and `query` without steps if it has no others."""
+        steps = None if query.steps is None else self.listed_steps(segment)
+        if not query.wants_steps(
+            *(steps[0], steps[-1]) if steps else self._step_ranges.get(segment, _ANY_STEP)
+        ):
+            return None
+        return replace(query, steps=None) if steps and all(map(query.wants_steps, steps, steps)) else query
 
     def read(self, segment: str, query: Query, schema: pa.Schema) -> pa.Table | None:
         """The columns in `schema` of at least the rows that `query` wants. None if it cannot be read."""
         folder, sealed, journal = self._folder, segment + paths.SEALED_SUFFIX, segment + paths.JOURNAL_SUFFIX
-        read_sealed = partial(folder.read_whole, sealed, partial(self._read_sealed, segment, query, schema))
+        read_sealed = partial(folder.read, sealed, partial(self._read_sealed, segment, query, schema))
         table = read_sealed()
         if table is None:
             table = folder.read(journal, partial(_read_journal, folder, journal, query, schema))
@@ -60,7 +70,8 @@ class Segments:
             self._decoded = {}
         known = self._decoded.setdefault(path.name, {})
         names, places = schema.names, _PLACES[query.table]
-        with pa.OSFile(os.fsencode(path)) as source:
+        whole = self._folder.verify(segment + paths.SEALED_SUFFIX, path)
+        with pa.BufferReader(whole) if whole else pa.OSFile(os.fsencode(path)) as source:
             file = pq.ParquetFile(
                 source,
                 read_dictionary=_TEXT_PLACES[query.table],
@@ -70,7 +81,7 @@ class Segments:
             groups, width = self._wanted_groups(segment, file.metadata, query), file.metadata.num_columns
             # Not from `metadata.schema`, whose reference cycle keeps every footer until the next collection.
             present = {column: places[column] for column in names if places[column] < width}
-            stored = _stored_bytes(source, list(groups.values()), present)
+            stored = _stored_bytes(whole or source, list(groups.values()), present)
             earlier = {column: known.get(column, (None, None)) for column in stored}
             columns = {column: values for column, (data, values) in earlier.items() if data == stored[column]}
             if new := tuple(column for column in names if column not in columns):
@@ -99,17 +110,20 @@ def _step_range(group: pq.RowGroupMetaData) -> tuple[int, int]:
 
 
 def _stored_bytes(
-    source: pa.OSFile, groups: list[pq.RowGroupMetaData], places: dict[str, int]
+    source: bytes | pa.OSFile, groups: list[pq.RowGroupMetaData], places: dict[str, int]
 ) -> dict[str, tuple[bytes, ...]]:
     """These columns as they lie in each group, except those that differ from rank to rank anyway."""
     shared = {column: place for column, place in places.items() if column not in _OWN_TO_A_RANK}
-    size, pieces = source.size(), []
+    pieces = []
     for group in groups if shared else ():
         chunks = list(map(group.column, shared.values()))
         starts = [chunk.dictionary_page_offset or chunk.data_page_offset for chunk in chunks]
         ends = [start + chunk.total_compressed_size for start, chunk in zip(starts, chunks, strict=True)]
-        first = min(starts)
-        data = source.read_at(min(max(ends), size) - first, first)
+        if isinstance(source, bytes):
+            first, data = 0, source
+        else:
+            first = min(starts)
+            data = source.read_at(min(max(ends), source.size()) - first, first)
         pieces.append([data[start - first : end - first] for start, end in zip(starts, ends, strict=True)])
     return dict(zip(shared, zip(*pieces, strict=True), strict=False))
 

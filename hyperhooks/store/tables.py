@@ -13,8 +13,8 @@ import pyarrow as pa
 
 from hyperhooks.files import InputError, suggestion
 from hyperhooks.store.folder import Folder
-from hyperhooks.store.query import Query
-from hyperhooks.store.schema import SCHEMAS, numbers, plain, select, strings, to_numpy
+from hyperhooks.store.query import Names, Query
+from hyperhooks.store.schema import SCHEMAS, numbers, plain, select, stretches, strings
 from hyperhooks.store.segments import Segments
 
 Result = TypeVar("Result")
@@ -37,29 +37,40 @@ class Tables:
         needed = select(query.table, (*names, *filters))
 
         def rows_of(segment: str) -> pa.Table | None:
-            table = self._segments.read(segment, query, needed)
-            return None if table is None else matching(table, query).select(names)
+            table = self._segments.read(segment, asked[segment], needed)
+            return None if table is None else matching(table, asked[segment]).select(names)
 
-        wanted = [segment for segment in segments if self._segments.may_match(segment, query)]
-        parts = [table for table in _each(rows_of, wanted) if table is not None and len(table)]
+        asked = {segment: own for segment in segments if (own := self._segments.asked_of(segment, query))}
+        parts = [table for table in _each(rows_of, list(asked)) if table is not None and len(table)]
         parts = parts or [pa.Table.from_batches([], schema)]
         # A lone part keeps the very columns that other ranks share, which are then quick to recognise.
         table = pa.concat_tables(parts) if parts[1:] else parts[0]
         return table if encoded else plain(table)
 
-    def rows_per_step(self, segments: Sequence[str], query: Query) -> Counter[int]:
+    def steps(self, segments: Sequence[str], kinds: Names) -> list[int]:
+        """Those with statistics of these kinds. A segment whose steps are listed is not opened."""
+        found: set[int] = set()
+        unlisted = []
+        for segment in segments:
+            if kinds is None and (listed := self._segments.listed_steps(segment)):
+                found.update(listed)
+            else:
+                unlisted.append(segment)
+        return sorted(found.union(self._rows_per_step(unlisted, Query.of_stats(kinds=kinds))))
+
+    def _rows_per_step(self, segments: Sequence[str], query: Query) -> Counter[int]:
         def stretches_of(segment: str) -> list[tuple[int, int, int]]:
-            return _stretches(self.read([segment], replace(query, columns=["step"])))
+            return stretches(self.read([segment], replace(query, columns=["step"])))
 
         counts: Counter[int] = Counter()
-        for stretches in _each(stretches_of, segments):
-            for step, _, length in stretches:
+        for found in _each(stretches_of, segments):
+            for step, _, length in found:
                 counts[step] += length
         return counts
 
     def by_step(self, segments: Sequence[str], query: Query) -> Iterator[tuple[int, pa.Table]]:
         names = schema_of(query).names
-        for steps in _windows(self.rows_per_step(segments, query)):
+        for steps in _windows(self._rows_per_step(segments, query)):
             window = self.read(segments, replace(query, columns=[*names, "step"], steps=steps))
             yield from _split(window, names)
             del window  # before the next is read
@@ -81,7 +92,7 @@ def matching(table: pa.Table, query: Query) -> pa.Table:
     import pyarrow.compute as pc  # it takes 15 MB, which a training process would pay for its closing lines
 
     if query.steps is not None:
-        present = {step for step, _, _ in _stretches(table)}
+        present = {step for step, _, _ in stretches(table)}
         wanted = [step for step in present if query.wants_steps(step, step)]
         if len(wanted) < len(present):
             table = table.filter(pc.is_in(table["step"], numbers(np.array(wanted, np.int64))))
@@ -98,16 +109,6 @@ def _each(work: Callable[[str], Result], segments: Sequence[str]) -> list[Result
 
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
         return list(pool.map(work, segments))
-
-
-def _stretches(rows: pa.Table | pa.RecordBatch) -> list[tuple[int, int, int]]:
-    """The step, the first row and the length of each stretch of rows that have one step."""
-    if not len(rows):
-        return []
-    steps = to_numpy(rows["step"], copy=False)
-    starts = [0, *(np.flatnonzero(steps[1:] != steps[:-1]) + 1).tolist()]
-    ends = [*starts[1:], len(steps)]
-    return [(int(steps[start]), start, end - start) for start, end in zip(starts, ends, strict=True)]
 
 
 def _windows(rows_per_step: Counter[int]) -> Iterator[list[int]]:
@@ -127,7 +128,7 @@ def _split(window: pa.Table, names: list[str]) -> Iterator[tuple[int, pa.Table]]
     """Each step's rows, as slices of `window`."""
     slices: dict[int, list[pa.RecordBatch]] = {}
     for batch in window.to_batches():
-        for step, start, length in _stretches(batch):
+        for step, start, length in stretches(batch):
             slices.setdefault(step, []).append(batch.slice(start, length))
     for step in sorted(slices):
         yield step, pa.Table.from_batches(slices.pop(step)).select(names)

@@ -1,8 +1,10 @@
+import pyarrow.parquet as pq
 import pytest
 import torch
 from comparing import build, train
 
 import hyperhooks
+from hyperhooks.store import journal, writer
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +61,19 @@ def test_exact_and_tolerances(reference, tmp_path):
     assert live(tmp_path, reference, **faulty(1 + 2e-7, 2))[1] == "passed"
     assert live(tmp_path, reference, **faulty(1 + 2e-7, 2), exact=True, diff_nums=1)[2][0][0] == "body.4"
     assert live(tmp_path, reference, **faulty(1.001, 2), tolerances={"body.4": 0.01})[1] == "passed"
+
+
+def test_a_step_that_the_reference_has_lost_is_not_passed(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "BATCH_ROWS", 10)
+    monkeypatch.setitem(journal._SEGMENT_BYTES, "stats", 1)
+    reference = hyperhooks.load(train(tmp_path / "reference", build("conv")))
+    monkeypatch.undo()
+    for segment in reference.path.glob("*/stats-*.parquet"):
+        if 1 in pq.read_table(segment)["step"].to_pylist():
+            segment.write_bytes(segment.read_bytes()[:-1])
+    run, status, _ = live(tmp_path, reference.path)
+    assert status == "skipped" and not any(finding.is_alarm for finding in run.findings)
+    assert any("of step 1 are damaged" in check.reason for check in run.checks if check.blind)
 
 
 def test_other_batches_are_not_blamed_on_the_model(reference, tmp_path):

@@ -1,5 +1,6 @@
 """Any damage to any file gives the right values or a named loss."""
 
+import json
 import shutil
 import tempfile
 from pathlib import Path
@@ -14,6 +15,7 @@ import hyperhooks
 from hyperhooks.findings import Check, Finding
 from hyperhooks.records import cells_of
 from hyperhooks.store import RawTensor, journal, verify
+from hyperhooks.store.rank_files import json_line
 
 STEPS = 6
 
@@ -132,6 +134,26 @@ def test_past_the_limit_a_file_is_checked_when_it_is_used(runs, tmp_path, monkey
     with pytest.raises(hyperhooks.InputError, match="checksum"):
         run.values("values#x")
     assert run.damaged
+
+
+@pytest.mark.parametrize("one_piece", [0, 2**20])
+def test_a_segment_is_opened_only_for_its_own_steps(runs, tmp_path, monkeypatch, one_piece):
+    monkeypatch.setattr(verify, "MOST_BYTES", 0)
+    monkeypatch.setattr("hyperhooks.store.folder._ONE_PIECE_BYTES", one_piece)
+    flip(shutil.copytree(runs / "closed", tmp_path / "run") / "rank-00000/stats-00000.parquet", 999)
+    run = hyperhooks.load(tmp_path / "run")
+    assert (run.stat_steps(), len(run.stats(STEPS - 1)), run.damaged) == (list(range(STEPS)), 2, {})
+    assert (len(run.stats(0)), list(run.damaged)) == (0, ["rank-00000/stats-00000.parquet"])
+
+
+@pytest.mark.parametrize("steps", [["0"], [[0]], [2**70], [True], 3])
+def test_a_listing_with_impossible_steps_costs_no_row(runs, tmp_path, steps):
+    path = shutil.copytree(runs / "closed", tmp_path / "run") / "rank-00000/contents.jsonl"
+    entries = map(json.loads, path.read_bytes().splitlines())
+    path.write_bytes(b"".join(json_line({**e, "steps": steps} if "steps" in e else e) for e in entries))
+    run = hyperhooks.load(tmp_path / "run")
+    assert (run.stat_steps(), len(run.stats(range(STEPS)))) == (list(range(STEPS)), 2 * STEPS)
+    assert list(run.damaged) == ["rank-00000/contents.jsonl"]
 
 
 @pytest.mark.parametrize("keep", [500, 0, None])

@@ -47,7 +47,8 @@ class Reference:
         self._names: tuple[list[str], list[str]] = ([], [])
         self._steps = 0
 
-    def load(self, step: int, rank: int) -> None:
+    def load(self, step: int, rank: int) -> bool:
+        """False if the step's rows are lost."""
         if self._series is None:
             self._series = RunSeries(self.run, rank)
             self._scales = Scales(self._series.means("lr"))
@@ -66,6 +67,7 @@ class Reference:
         self._steps += 1
         if len(table):
             self._names = distinct_texts(table["root"]), distinct_texts(table["name"])
+        return len(table) > 0
 
     def meet(self, roots: list[str], names: Iterable[str]) -> None:
         """Learn the job's models and their names, before any row."""
