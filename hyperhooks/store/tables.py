@@ -41,7 +41,9 @@ class Tables:
             return None if table is None else matching(table, asked[segment]).select(names)
 
         asked = {segment: own for segment in segments if (own := self._segments.asked_of(segment, query))}
-        parts = [table for table in _each(rows_of, list(asked)) if table is not None and len(table)]
+        # Series are small, so their time goes to Python, and threads would only contend for the GIL.
+        found = _each(rows_of, list(asked)) if query.table == "stats" else map(rows_of, asked)
+        parts = [table for table in found if table is not None and len(table)]
         parts = parts or [pa.Table.from_batches([], schema)]
         # A lone part keeps the very columns that other ranks share, which are then quick to recognise.
         table = pa.concat_tables(parts) if parts[1:] else parts[0]
