@@ -16,6 +16,7 @@ from torch.distributed.checkpoint.state_dict import (
 )
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -107,6 +108,27 @@ def test_each_kind_is_named_and_its_twin_is_quiet(scenario, code, culprit, strat
     found = alarms(True)
     assert [finding.code for finding in found] == [code]
     assert culprit in str(found[0].to_json())
+
+
+def shards_copied_by_hand(rank, copies, folder):
+    model, path = spread(net(), "fsdp"), os.path.join(folder, f"{rank}.pt")
+    optimizer = train(rank, model, steps=20)
+    weights = {key: value.full_tensor().bfloat16() for key, value in model.state_dict().items()}
+    torch.save({"model": weights, "optimizer": optimizer.state_dict()}, path)
+    model, state = spread(net(1), "fsdp"), torch.load(path, weights_only=False)
+    for key, weight in model.named_parameters() if copies else ():
+        weight.data.copy_(
+            distribute_tensor(state["model"][key].float(), weight.device_mesh, weight.placements)
+        )
+    optimizer = adam(model)
+    optimizer.load_state_dict(state["optimizer"])
+    train(rank, model, optimizer)
+
+
+@pytest.mark.parametrize(("copies", "codes"), [(True, []), (False, ["resume-mismatch"])])
+def test_sharded_weights_may_be_copied_in_by_hand(copies, codes, two_ranks, tmp_path):
+    outcome = two_ranks(shards_copied_by_hand, copies=copies, folder=str(tmp_path))
+    assert [finding.code for finding in outcome.alarms] == codes
 
 
 def slice_of_each_rank(rank, writers, name, folder):

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import re
 import weakref
 from collections import Counter
 from dataclasses import dataclass, field
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from hyperhooks.events.optimizers import held_by
@@ -52,8 +54,8 @@ class Loads:
     step: int = 0
     """What a file gives as its step, going by its keys. It may number steps, but must grade no finding."""
     scaler: bool = False
-    samples: set[int] = field(default_factory=set)
-    """Of the files' weights, to know those that a script copies in by hand."""
+    samples: dict[int, set[int | None]] = field(default_factory=dict)
+    """Of the files' weights, by their size, to know those that a script copies in by hand."""
     optimizers: list[OptimizerLoad] = field(default_factory=list)
 
     def note_file(self, path: str | None, contents: Contents, in_place: bool) -> None:
@@ -61,14 +63,26 @@ class Loads:
         self.paths = [*self.paths[-7:], path] if path else self.paths
         self.moments |= any(entry.key.rpartition(".")[2] != "step" for entry in contents.moments)
         self.optimizer_in_place |= in_place and contents.optimizers > 0
-        if contents.moments or contents.has_model:
-            self.samples.update(filter(None, sample_checksums(entry.tensor for entry in contents.weights)))
+        is_model = contents.moments or contents.has_model  # a dataset's files are too many to sample
+        samples = sample_checksums(entry.tensor if is_model else None for entry in contents.weights)
+        for entry, sample in zip(contents.weights, samples, strict=True):
+            self.samples.setdefault(math.prod(entry.shape or ()), set()).add(sample)
         for key, value in contents.numbers.items():
             self.scaler |= key.endswith("growth_factor")
             if type(value) is int and key.endswith("last_epoch"):
                 self.schedule = max(self.schedule, value)
             elif type(value) is int and key.count(".") < 2 and _is_step(key.lower()):
                 self.step = self.step or value
+
+    def may_be_copies(self, weights: dict[str, Tensor | None]) -> list[str]:
+        """Those with a file's values. Without a sample, as of a DTensor, a matching size is enough."""
+        read = {
+            name: self.samples[weight.numel()]
+            for name, weight in weights.items()
+            if weight is not None and weight.numel() in self.samples
+        }
+        samples = zip(read, sample_checksums(map(weights.get, read)), strict=True)
+        return [name for name, sample in samples if sample is None or read[name] & {sample, None}]
 
     def of(self, optimizer: Optimizer) -> OptimizerLoad | None:
         return next((load for load in reversed(self.optimizers) if load.optimizer() is optimizer), None)

@@ -30,7 +30,6 @@ from hyperhooks.hooks.state.saves import Earlier, Saves
 from hyperhooks.hooks.state.schedulers import Schedulers
 from hyperhooks.hooks.state.slots import Slot, slots_in
 from hyperhooks.hooks.state.snapshots import OptimizerState, Snapshot, moments_of, rates_of, read_optimizer
-from hyperhooks.tensors.fingerprints import sample_checksums
 from hyperhooks.tensors.unwrap import is_distributed
 
 _MOST_RESUMES = 16
@@ -207,10 +206,7 @@ class ResumeHook(Hook):
                 for param in event.parameters
                 if (owner := param.owner()) is not None and Slot.of(owner, param.key) not in self._loaded
             }
-            own.never_loaded = set(missed)
-            if loads.samples:
-                samples = zip(missed, sample_checksums(missed.values()), strict=True)
-                own.copied_in = [name for name, sample in samples if sample in loads.samples]
+            own.never_loaded, own.copied_in = set(missed), loads.may_be_copies(missed)
 
     def on_after_update(self, event: Event, context: Context) -> None:
         for own in self._resumption.optimizers if self._resumption else ():

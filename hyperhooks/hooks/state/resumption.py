@@ -57,7 +57,7 @@ class Resumed:
     keeps_moments: bool = False
     never_loaded: Collection[str] = ()
     copied_in: Collection[str] = ()
-    """Those of `never_loaded` that have a file's values all the same."""
+    """Those of `never_loaded` that may have a file's values all the same."""
     roots: Collection[Root] = ()
     """The models that it trains."""
     has_unseen_scheduler: bool = False

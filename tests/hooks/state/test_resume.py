@@ -126,13 +126,15 @@ def weights_shrunk_after_the_load(folder):
     go_on(model, optimizer, scheduler)
 
 
-def copy_by_hand(folder, change):
+def copy_by_hand(folder, change, rename=str):
     state = torch.load(folder / "last.pt")
-    torch.save({name: change(value) for name, value in state.pop("model").items()}, folder / "weights.pt")
+    torch.save(
+        {rename(key): change(value) for key, value in state.pop("model").items()}, folder / "weights.pt"
+    )
     torch.save(state, folder / "last.pt")
     model, optimizer, scheduler = resume(folder, "optimizer scheduler")
-    for name, value in torch.load(folder / "weights.pt").items():
-        model.get_parameter(name).data.copy_(value)
+    for weight, value in zip(model.parameters(), torch.load(folder / "weights.pt").values(), strict=True):
+        weight.data.copy_(value)
     go_on(model, optimizer, scheduler)
 
 
@@ -144,6 +146,16 @@ def cast_weights_copied_by_hand(folder):
 @healthy
 def averaged_weights_copied_by_hand(folder):
     copy_by_hand(folder, lambda value: value * 0.99)
+
+
+@healthy
+def weights_under_other_keys_copied_by_hand(folder):
+    copy_by_hand(folder, torch.Tensor.half, lambda key: key.replace("weight", "kernel"))
+
+
+@healthy
+def float8_weights_copied_by_hand(folder):
+    copy_by_hand(folder, lambda value: value.to(torch.float8_e4m3fn))
 
 
 @healthy
