@@ -47,9 +47,8 @@ class Segments:
     def asked_of(self, segment: str, query: Query) -> Query | None:
         """None if it is known to have none of the steps, and `query` without steps if it has no others."""
         steps = None if query.steps is None else self.listed_steps(segment)
-        if not query.wants_steps(
-            *(steps[0], steps[-1]) if steps else self._step_ranges.get(segment, _ANY_STEP)
-        ):
+        known_range = (steps[0], steps[-1]) if steps else self._step_ranges.get(segment)
+        if known_range and not query.wants_steps(*known_range):
             return None
         return replace(query, steps=None) if steps and all(map(query.wants_steps, steps, steps)) else query
 

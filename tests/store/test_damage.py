@@ -162,3 +162,10 @@ def test_format_1_shows_that_its_findings_are_lost(keep, tmp_path):
     path = run / "rank-00000/findings.jsonl"
     path.unlink() if keep is None else path.write_bytes(path.read_bytes()[:keep])
     assert hyperhooks.load(run).verdict == "incomplete"
+
+
+def test_format_1_shows_a_cut_segment_by_its_footer(tmp_path, monkeypatch):
+    monkeypatch.setattr(verify, "_PARSED_SEGMENTS", 0)
+    run = shutil.copytree(Path(__file__).with_name("format1") / "sealed", tmp_path / "run")
+    cut(run / "rank-00000/stats-00000.parquet", 999)
+    assert list(hyperhooks.load(run).damaged) == ["rank-00000/stats-00000.parquet"]
