@@ -43,12 +43,17 @@ def train(steps=3, hooks=(), **config):
     return model, run
 
 
+def board_folder():
+    """Absolute, since a writer's thread may outlive the test's working directory."""
+    return Path("board").absolute()
+
+
 def board(folder="board"):
     return EventAccumulator(str(folder)).Reload()
 
 
 def test_every_tenth_step_is_sent_with_the_last_and_those_of_findings(no_failure_of_ours):
-    with SummaryWriter("board") as _writer:
+    with SummaryWriter(board_folder()) as _writer:
         train(25, [Reports(13)])
     assert [(item.step, item.value) for item in board().Scalars("hyperhooks/warnings")] == [
         *[(0, 0), (10, 0)],
@@ -59,7 +64,7 @@ def test_every_tenth_step_is_sent_with_the_last_and_those_of_findings(no_failure
 
 
 def test_a_finding_at_the_end_arrives_after_the_script_closed_its_writer(no_failure_of_ours):
-    writer = SummaryWriter("board")
+    writer = SummaryWriter(board_folder())
     writer.close()
     train(hooks=[Reports()])
     assert board().Scalars("hyperhooks/warnings")[-1].value == 1
@@ -70,7 +75,7 @@ def test_training_is_the_same_and_no_random_number_is_drawn(no_failure_of_ours):
     bare = toys.mlp()
     toys.train(bare, toys.sgd(bare))
     state = random.getstate()
-    with SummaryWriter("board") as _writer:
+    with SummaryWriter(board_folder()) as _writer:
         model, _ = train(hooks=[Reports(1)])
     assert board().Scalars("hyperhooks/loss")
     assert all(map(torch.equal, model.parameters(), bare.parameters()))
@@ -79,13 +84,13 @@ def test_training_is_the_same_and_no_random_number_is_drawn(no_failure_of_ours):
 
 @pytest.mark.parametrize("names", [[], ["mlflow"]])
 def test_a_tracker_that_is_not_listed_gets_nothing(names):
-    with SummaryWriter("board") as _writer:
+    with SummaryWriter(board_folder()) as _writer:
         train(trackers=names)
     assert board().Tags()["scalars"] == []
 
 
 def test_a_later_attach_can_turn_the_trackers_off():
-    with SummaryWriter("board") as _writer, hyperhooks.attach():
+    with SummaryWriter(board_folder()) as _writer, hyperhooks.attach():
         train(trackers=[])
     assert board().Tags()["scalars"] == []
 
@@ -109,7 +114,7 @@ def test_a_misspelt_tracker_is_refused():
 
 def test_only_rank_0_sends(monkeypatch):
     monkeypatch.setattr("hyperhooks.wiring.place.rank_and_world_size", lambda: (1, 2))
-    with SummaryWriter("board") as _writer:
+    with SummaryWriter(board_folder()) as _writer:
         train(hooks=[Reports(1)])
     assert board().Tags()["scalars"] == board().Tags()["tensors"] == []
 
@@ -123,7 +128,7 @@ def test_a_stalled_tracker_holds_up_neither_a_step_nor_the_end(capsys, monkeypat
             callers.add(threading.current_thread())
             released.wait(60)
 
-    with Stalled("board") as _writer:
+    with Stalled(board_folder()) as _writer:
         _, run = train(30, [Reports(0)])
         released.set()
     assert threading.main_thread() not in callers
@@ -136,7 +141,7 @@ def test_a_failing_tracker_is_named_once(capsys):
         def add_scalar(self, *arguments):
             raise ValueError("the quota is used up")
 
-    with Failing("board") as _writer:
+    with Failing(board_folder()) as _writer:
         _, run = train(30, [Reports(0)])
     assert hyperhooks.load(run.path).steps == 30
     assert capsys.readouterr().err.count("the tracker tensorboard failed (ValueError: the quota") == 1
@@ -151,7 +156,7 @@ def test_a_finding_is_sent_while_training_goes_on():
 
     model = toys.mlp()
     optimizer = toys.sgd(model)
-    with Watched("board") as _writer, hyperhooks.attach(model, optimizer, [Reports(0)]):
+    with Watched(board_folder()) as _writer, hyperhooks.attach(model, optimizer, [Reports(0)]):
         toys.train(model, optimizer)
         assert sent.wait(60)
 
@@ -165,7 +170,7 @@ class Breaks(Hook):
     ("hooks", "verdict"), [([], "clean"), ([Reports()], "faults"), ([Breaks()], "incomplete")]
 )
 def test_the_last_verdict_that_is_sent_is_the_runs(hooks, verdict):
-    with SummaryWriter("board") as _writer:
+    with SummaryWriter(board_folder()) as _writer:
         _, run = train(hooks=hooks)
     sent = EventAccumulator("board", {"tensors": 0}).Reload().Tensors("hyperhooks/verdict/text_summary")
     assert sent[-1].tensor_proto.string_val[0].decode().strip() == run.verdict == verdict
