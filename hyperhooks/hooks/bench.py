@@ -55,17 +55,17 @@ class BenchHook(OperatorDumpHook):
 
     def on_step_start(self, event: StepStart, context: Context) -> None:
         super().on_step_start(event, context)
-        if self._active and not self._reference.load(event.step, context.run.rank):
+        if not self._active:
+            return
+        if not self._reference.load(event.step, context.run.rank):
             self._active = False
             context.withdraw(f"the reference's statistics of step {event.step:,} are damaged")
-        if self._active:
-            held = self._reference.held
-            allowed = chosen_kinds(
-                self.settings.model_copy(update={"inputs": self.settings.inputs is not False})
-            )
-            self.kinds = frozenset(kind for kind, operator in held if not operator) & allowed
-            self._operators = not self._reference.rough and any(operator for _, operator in held)
-            self.operator_inputs = ("input", True) in held
+            return
+        held = self._reference.held
+        allowed = chosen_kinds(self.settings.model_copy(update={"inputs": self.settings.inputs is not False}))
+        self.kinds = frozenset(kind for kind, operator in held if not operator) & allowed
+        self._operators = not self._reference.rough and any(operator for _, operator in held)
+        self.operator_inputs = ("input", True) in held
 
     def wants(self, step: int, mode: Mode) -> Detail:
         detail = super().wants(step, mode)

@@ -63,8 +63,10 @@ class Loads:
         self.paths = [*self.paths[-7:], path] if path else self.paths
         self.moments |= any(entry.key.rpartition(".")[2] != "step" for entry in contents.moments)
         self.optimizer_in_place |= in_place and contents.optimizers > 0
-        is_model = contents.moments or contents.has_model  # a dataset's files are too many to sample
-        samples = sample_checksums(entry.tensor if is_model else None for entry in contents.weights)
+        if contents.moments or contents.has_model:
+            samples = sample_checksums(entry.tensor for entry in contents.weights)
+        else:  # a dataset's files are too many to sample
+            samples = [None] * len(contents.weights)
         for entry, sample in zip(contents.weights, samples, strict=True):
             self.samples.setdefault(math.prod(entry.shape or ()), set()).add(sample)
         for key, value in contents.numbers.items():
